@@ -1,0 +1,106 @@
+"""A generated two-hop question set about people and places that don't exist, shaped like HotpotQA.
+
+Each question comes with its own towns, people and works, so no two questions share a fact.
+"""
+
+import dataclasses
+import random
+from collections.abc import Iterator
+
+from labkit.datasets.hotpotqa import Paragraph, Question
+
+_STARTS = "Al Bel Cor Dar El Fen Gal Har Is Jor Kel Lor Mar Nor Or Pel Ros Sel Tor Val Wen Yar"
+_MIDDLES = "a e i o an en in ar er or al el"
+_ENDS = "ton wick mont berg ford ley dale by son der rin vik stad mere worth"
+_FIRST_NAMES = "Anna Boris Clara David Elena Felix Greta Hugo Irene Jonas Karin Leo Mira Oscar"
+_TRADES = "painter teacher sailor doctor lawyer chemist farmer pianist"
+_INDUSTRIES = "glass wool salt paper copper cheese timber clocks"
+_WORK_KINDS = {"novel": "written", "opera": "composed", "film": "directed"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Story:
+    """A work, its maker and the maker's home town."""
+
+    work: str
+    kind: str
+    released: int
+    maker: str
+    trade: str
+    born: int
+    town: str
+    river: str
+    industry: str
+
+    @property
+    def made(self) -> str:
+        return _WORK_KINDS[self.kind]
+
+    def paragraphs(self) -> tuple[Paragraph, Paragraph, Paragraph]:
+        work = (
+            f"It is a {self.kind} {self.made} by {self.maker}.",
+            f"It came out in {self.released}.",
+        )
+        maker = (f"Born in {self.born}, in {self.town}.", f"Worked as a {self.trade}.")
+        town = (f"It is a town on the river {self.river}.", f"It is known for its {self.industry}.")
+        return Paragraph(self.work, work), Paragraph(self.maker, maker), Paragraph(self.town, town)
+
+
+def fictional_questions(count: int) -> Iterator[Question]:
+    """The first `count` questions of one fixed, endless series."""
+    generator = random.Random(0)
+    names = _distinct_names(generator)
+    for index in range(count):
+        story, other = _story(generator, names), _story(generator, names)
+        text, answer, gold = generator.choice(_possible_questions(story, other))
+        context = story.paragraphs() + other.paragraphs()
+        yield Question(f"fictional-{index}", text, answer, context, frozenset(gold))
+
+
+def _distinct_names(generator: random.Random) -> Iterator[str]:
+    seen = set()
+    starts, middles, ends = _STARTS.split(), _MIDDLES.split(), _ENDS.split()
+    while True:
+        name = generator.choice(starts) + generator.choice(middles) + generator.choice(ends)
+        while name in seen:
+            name += generator.choice(middles)
+        seen.add(name)
+        yield name
+
+
+def _story(generator: random.Random, names: Iterator[str]) -> _Story:
+    born = generator.randint(1880, 1960)
+    return _Story(
+        work=next(names),
+        kind=generator.choice(list(_WORK_KINDS)),
+        released=born + generator.randint(25, 55),
+        maker=f"{generator.choice(_FIRST_NAMES.split())} {next(names)}",
+        trade=generator.choice(_TRADES.split()),
+        born=born,
+        town=next(names),
+        river=next(names),
+        industry=generator.choice(_INDUSTRIES.split()),
+    )
+
+
+def _possible_questions(a: _Story, b: _Story) -> list[tuple[str, str, tuple[str, str]]]:
+    """(question, answer, the two titles that it rests on)."""
+    maker = f"the person by whom the {a.kind} {a.work} was {a.made}"
+    via_maker, via_town, both_works = (a.work, a.maker), (a.maker, a.town), (a.work, b.work)
+    questions = [
+        (f"Where was {maker} born?", a.town, via_maker),
+        (f"When was {maker} born?", str(a.born), via_maker),
+        (f"What was the job of {maker}?", a.trade, via_maker),
+        (f"Which river flows through the town where {a.maker} was born?", a.river, via_town),
+        (f"What is the town where {a.maker} was born known for?", a.industry, via_town),
+        (f"When did the {a.kind} {a.made} by {a.maker} come out?", str(a.released), via_maker),
+        (
+            f"Are {a.work} and {b.work} both {a.kind}s?",
+            "yes" if a.kind == b.kind else "no",
+            both_works,
+        ),
+    ]
+    if a.released != b.released:
+        first = a.work if a.released < b.released else b.work
+        questions.append((f"Which came out first, {a.work} or {b.work}?", first, both_works))
+    return questions

@@ -1,0 +1,67 @@
+"""Models and data sets from the Hugging Face hub, or from a local copy."""
+
+import functools
+from pathlib import Path
+
+from labkit.errors import InputError
+
+_MODEL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "model*.safetensors")
+
+
+def model_folder(name: str, setting: str) -> Path:
+    """The folder of a model, given as a folder or by its hub name. `setting` names it in errors."""
+    local = Path(name).expanduser()
+    if local.exists() or name.startswith((".", "/", "~")):
+        if not (local / "config.json").is_file():
+            raise InputError(f"{setting}: '{name}' is not a model's folder: it has no config.json.")
+        return local
+    advice = f"To use a local copy, set {setting} to its folder: --set {setting}=/path/to/model"
+    folder = _snapshot(name, "model", _MODEL_FILES, advice)
+    if not any(folder.glob("*.safetensors")):
+        folder = _snapshot(name, "model", (*_MODEL_FILES, "pytorch_model*.bin"), advice)
+    return folder
+
+
+def dataset_files(name: str, pattern: str, setting: str) -> list[Path]:
+    """The files of a hub data set that match `pattern`, in order."""
+    advice = f"To use a local copy, set {setting} to its file: --set {setting}=/path/to/file"
+    files = sorted(_snapshot(name, "dataset", (pattern,), advice).glob(pattern))
+    if not files:
+        raise InputError(f"Could not download {pattern} of the dataset '{name}'. {advice}")
+    return files
+
+
+def revision(path: Path) -> str | None:
+    """The hub commit of a downloaded file or folder; None for a local copy."""
+    return next(
+        (part.name for part in (path, *path.parents) if part.parent.name == "snapshots"), None
+    )
+
+
+@functools.cache
+def _snapshot(name: str, kind: str, patterns: tuple[str, ...], advice: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, repo_type=kind, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's HTTP client, and so its errors, vary by version
+        raise InputError(
+            f"Could not download the {kind} '{name}' from the Hugging Face hub "
+            f"({_cause(error)}). {advice}"
+        ) from None
+
+
+def _cause(error: BaseException) -> str:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    status = getattr(response, "status_code", None)
+    if status in (401, 403):
+        return f"HTTP {status}: check the name, or set HF_TOKEN if it is gated or private"
+    if status:
+        return f"HTTP {status}"
+    if isinstance(error, ValueError):
+        return "that is neither a valid name nor an existing path"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return "no connection, and no copy in the cache"

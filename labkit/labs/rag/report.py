@@ -1,0 +1,232 @@
+"""The RAG lab's own figures, tables and remarks."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from labkit.labs.rag.actions import ACTIONS, RETRIEVALS, TEMPERATURES, TOP_KS
+from labkit.labs.rag.outcomes import REWARD_WEIGHTS
+from labkit.labs.rag.settings import BUILTIN, HUB, Settings
+from labkit.reports import charts
+from labkit.reports.blocks import Alert, Block, Table, Text
+from labkit.reports.canvas import new_figure
+from labkit.reports.chart import Chart
+from labkit.reports.results import Results
+from labkit.reports.text import label_text, mean_and_spread, number
+from labkit.runs import StoredRun
+
+_WINDOW = 500
+_EXAMPLES = 6
+
+
+def _settings(results: Results) -> list[Settings]:
+    return [group.runs[0].settings for group in results.groups]
+
+
+def _outcome_runs(results: Results) -> list[StoredRun]:
+    return [run for _, run in results.prerequisites if run.state == "done"]
+
+
+def stand_ins(results: Results) -> Alert | None:
+    if not any(BUILTIN in (s.dataset, s.eval_dataset) for s in _settings(results)):
+        return None
+    return Alert(
+        "These questions are the built-in stand-in: generated, fictional two-hop questions, not "
+        "HotpotQA. For the real ones, set dataset to hotpotqa or to a HotpotQA file."
+    )
+
+
+def setup(results: Results) -> Iterator[Block]:
+    """The data, the models and the reward, as the runs had them."""
+    for run in _outcome_runs(results):
+        s: Settings = run.settings
+        yield Text(
+            f"{s.sample:,} training questions come from {_source(s.dataset)}, and "
+            f"{s.eval_episodes:,} held-out ones from {_source(s.eval_dataset or s.dataset)}. Their "
+            f"contexts are pooled into {run.details['passages']:,} {s.passages}, which BM25 "
+            f"searches. The reranker is {s.reranker}, and the reader {s.reader}, with a prompt of "
+            f"at most {s.max_prompt_tokens} tokens. They ran on: {run.record['device']}."
+        )
+    for text in dict.fromkeys(_reward_text(s) for s in _settings(results)):
+        yield Text(text)
+
+
+def _source(dataset: str) -> str:
+    names = {BUILTIN: "the built-in fictional set", HUB: "HotpotQA (distractor setting)"}
+    return names.get(dataset, f"the file {Path(dataset).name}")
+
+
+def _reward_text(s: Settings) -> str:
+    em, f1, latency = REWARD_WEIGHTS[s.reward_mode]
+    return (
+        f"Reward {s.reward_mode} is {em:g} × EM + {f1:g} × F1 − {abs(latency):g} × latency. "
+        f"Latency is charged by a cost model, not clocked: seconds = {s.cost_per_call:g} + "
+        f"{s.cost_per_prompt_token:g} × prompt tokens + {s.cost_per_new_token:g} × generated "
+        f"tokens + {s.cost_per_reranked_passage:g} × reranked passages."
+    )
+
+
+def what_is_read(results: Results) -> Iterator[Table]:
+    """Whether top_k and reranking change the prompt at all."""
+    for run in _outcome_runs(results):
+        stored = run.table("outcomes")
+        names = ("passages_read", "prompt_tokens", "was_cut", "gold_read", "same_prompt_as")
+        facts = {
+            n: pd.DataFrame([json.loads(cell) for cell in stored[n]], dtype=float) for n in names
+        }
+        repeats = facts["same_prompt_as"] != np.arange(len(RETRIEVALS))
+        table = pd.DataFrame(
+            {
+                "top_k": [top_k for top_k, _ in RETRIEVALS],
+                "Reranked": ["yes" if rerank_on else "no" for _, rerank_on in RETRIEVALS],
+                "Passages read": [number(value, 1) for value in facts["passages_read"].mean()],
+                "Prompt tokens": [number(value, 0) for value in facts["prompt_tokens"].mean()],
+                "Context cut": _percentages(facts["was_cut"]),
+                "Gold articles read": _percentages(facts["gold_read"]),
+                "Same prompt as a row above": _percentages(repeats),
+            }
+        )
+        distinct = (~repeats).sum(axis=1).mean()
+        yield Table(
+            table,
+            f"What the reader saw, as means over all {len(stored):,} questions. The "
+            f"{len(RETRIEVALS)} ways to retrieve give {distinct:.2f} distinct prompts each.",
+        )
+
+
+def _percentages(shares: pd.DataFrame) -> list[str | None]:
+    return [None if np.isnan(share) else f"{share:.0%}" for share in shares.mean()]
+
+
+def training_curve(results: Results, metric: str) -> Chart:
+    label = results.metrics[metric].label
+    return charts.curves(
+        results,
+        metric,
+        label,
+        f"{label} on the training questions while PPO explores, as a trailing mean of {_WINDOW} "
+        "episodes. Thin lines are seeds and the thick one their mean; dashed lines are the other "
+        "arms on the same questions.",
+        log="train_log",
+        x_title="Episode",
+        window=_WINDOW,
+        level=lambda run: run.details["train"][metric],
+    )
+
+
+def evaluation_curve(results: Results, metric: str) -> Chart:
+    label = results.metrics[metric].label
+    learners = [s for s in _settings(results) if s.method == "ppo"] or _settings(results)
+    count = min(learners[0].curve_episodes, learners[0].eval_episodes)
+    return charts.curves(
+        results,
+        f"avg_{metric}",
+        label,
+        f"{label} of PPO's likeliest action on the first {count:,} held-out questions. Dashed "
+        "lines are the other arms on the same questions.",
+        x_title="Training step",
+        level=lambda run: run.items[metric].head(count).mean(),
+        references={"oracle": lambda run: run.items[f"oracle_{metric}"].head(count).mean()},
+        name=f"eval_{metric}",
+    )
+
+
+def choices(results: Results) -> Iterator[Chart]:
+    """How often each arm took each value of each setting."""
+    options = {"top_k": TOP_KS, "temperature": TEMPERATURES, "rerank_on": (False, True)}
+    for index, groups in enumerate(results.by_point()):
+        figure = new_figure(list(options), "Share of held-out questions", [""] * len(options))
+        for group in (group for group in groups if group.done):
+            taken = [pd.DataFrame([ACTIONS[n] for n in run.items["action"]]) for run in group.done]
+            for panel, (name, values) in enumerate(options.items()):
+                shares = [{_word(v): (t[name] == v).mean() for v in values} for t in taken]
+                charts.add_bars(
+                    figure, panel, group.arm, results.colour(group.arm), pd.DataFrame(shares)
+                )
+        caption = label_text("The settings chosen", groups[0].point)
+        yield Chart(
+            f"choices_{index + 1}" if index else "choices",
+            f"{caption}: mean ± s.d. over seeds.",
+            figure,
+        )
+
+
+def _word(value: float) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else f"{value:g}"
+
+
+def oracle(results: Results) -> dict[str, dict[str, object]]:
+    """The ceiling's row for `Report.table`, for each distinct one."""
+    rows: dict[str, dict[str, object]] = {}
+    seen = []
+    for group in (group for group in results.groups if group.done):
+        items = group.done[0].items
+        scores = {name: items[f"oracle_{name}"].mean() for name in results.lab.metrics}
+        if scores not in seen:
+            seen.append(scores)
+            rows[f"oracle for {group.label}"] = {**group.point, **scores}
+    return {"oracle (ceiling)": next(iter(rows.values()))} if len(rows) == 1 else rows
+
+
+def generalisation(results: Results) -> Table | None:
+    """Reward on the training questions beside that on the held-out ones."""
+    groups = [group for group in results.groups if group.done]
+    rows = []
+    for group in groups:
+        trained = pd.Series([run.details["train"]["reward"] for run in group.done])
+        held_out = group.values("reward")
+        taken = pd.concat([run.items["action"] for run in group.done]).value_counts(normalize=True)
+        rows.append(
+            {
+                "Arm": group.label,
+                "Training reward": mean_and_spread(trained.mean(), trained.std()),
+                "Held-out reward": mean_and_spread(held_out.mean(), held_out.std()),
+                "Commonest action": str(ACTIONS[taken.idxmax()]),
+                "Its share": f"{taken.max():.0%}",
+            }
+        )
+    caption = (
+        "Each final policy on its training questions and on the held-out ones. A lead that "
+        "appears only in training is memorised. The two sets differ in difficulty, so compare "
+        "within a column."
+    )
+    colours = [results.colour(group.arm) for group in groups]
+    return Table(pd.DataFrame(rows), caption, colours=colours) if rows else None
+
+
+def examples(results: Results) -> Table | None:
+    finished = [group for group in results.groups if group.done]
+    if not finished:
+        return None
+    group = next((g for g in finished if g.done[0].settings.method == "ppo"), finished[-1])
+    run = group.done[0]
+    items = run.table("items", text=("question", "gold", "answer")).head(_EXAMPLES)
+    table = pd.DataFrame(
+        {
+            "Question": items["question"],
+            "Action taken": [str(ACTIONS[action]) for action in items["action"]],
+            "Answer": items["answer"],
+            "Gold answer": items["gold"],
+        }
+    )
+    caption = f"The first {len(table)} held-out questions under {group.label}, seed {run.seed}."
+    return Table(table, caption)
+
+
+def published() -> Table:
+    rows = [
+        ["No retrieval", "Flan-T5-XL (3B)", "0.166", "0.227"],
+        ["One retrieval", "Flan-T5-XL (3B)", "0.344", "0.462"],
+        ["Adaptive-RAG, a learned router", "Flan-T5-XL (3B)", "0.420", "0.538"],
+        ["IRCoT, always several retrievals", "Flan-T5-XL (3B)", "0.446", "0.565"],
+    ]
+    return Table(
+        pd.DataFrame(rows, columns=["Published system", "Reader", "EM", "F1"]),
+        "HotpotQA figures of Adaptive-RAG and its baselines (Jeong et al., arXiv 2403.14403). They "
+        "are context, not targets: their reader is about 40 times the size of flan-t5-small, they "
+        "search a Wikipedia-scale corpus, and their router chooses how often to retrieve. We know "
+        "of no published figure for this experiment.",
+    )

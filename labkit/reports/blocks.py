@@ -1,0 +1,129 @@
+"""The pieces of a report other than charts. All text given to them is shown as text."""
+
+import base64
+import dataclasses
+import mimetypes
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, Protocol
+
+import pandas as pd
+
+from labkit.reports.text import MISSING
+
+Bundle = dict[str, Any]  # MIME type -> content
+
+
+class Block(Protocol):
+    def bundle(self) -> Bundle: ...
+
+
+def safe_html(value: object) -> str:
+    # Jupyter would typeset the text between two dollar signs.
+    return escape(str(value)).replace("$", "<span>$</span>")
+
+
+def _bundle(markup: str, plain: str) -> Bundle:
+    return {"text/html": markup, "text/plain": plain}
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    text: str
+
+    def bundle(self) -> Bundle:
+        parts = self.text.strip().split("\n\n")
+        return _bundle("".join(f"<p>{safe_html(part)}</p>" for part in parts), self.text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Alert:
+    text: str
+
+    def bundle(self) -> Bundle:
+        style = "border-left:4px solid #D55E00;padding:.4em .9em;background:rgba(213,94,0,.08)"
+        return _bundle(f'<p class="alert" style="{style}">{safe_html(self.text)}</p>', self.text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bullets:
+    points: Sequence[str]
+
+    def bundle(self) -> Bundle:
+        markup = "".join(f"<li>{safe_html(point)}</li>" for point in self.points)
+        return _bundle(f"<ul>{markup}</ul>", "\n".join(f"- {point}" for point in self.points))
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    text: str
+
+    def bundle(self) -> Bundle:
+        return _bundle(f"<pre>{escape(self.text)}</pre>", self.text)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Cells are shown as they are, so format numbers first, with `labkit.reports.text`."""
+
+    frame: pd.DataFrame
+    caption: str = ""
+    folded: bool = False  # behind its caption
+    colours: Sequence[str | None] = ()  # a swatch for each row
+
+    def bundle(self) -> Bundle:
+        frame = self.frame.astype(object).where(self.frame.notna(), MISSING)
+        kinds = [_kind(frame.iloc[:, index]) for index in range(frame.shape[1])]
+        head = _row("th", map(safe_html, frame.columns), kinds)
+        rows = [[safe_html(value) for value in row] for row in frame.itertuples(index=False)]
+        for row, colour in zip(rows, self.colours, strict=False):
+            row[0] = f'<span style="color:{colour or "transparent"}">●</span>&nbsp;{row[0]}'
+        body = "".join(_row("td", row, kinds) for row in rows)
+        table = (
+            f'<div class="table"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+        )
+        caption = safe_html(self.caption)
+        if self.folded:
+            markup = f"<details><summary>{caption}</summary>{table}</details>"
+        else:
+            markup = table + f'<p class="caption">{caption}</p>' * bool(caption)
+        return _bundle(markup, frame.to_string(index=False, max_rows=40, max_colwidth=40))
+
+
+def _kind(column: "pd.Series[Any]") -> str:
+    numeric = all(set(str(value)) <= set("0123456789.,+-−–±%[]()/ ofe") for value in column)
+    return "text-align:right;white-space:nowrap" if numeric else "text-align:left"
+
+
+def _row(tag: str, cells: Any, styles: Sequence[str]) -> str:
+    if tag == "th":
+        styles = [style.partition(";")[0] for style in styles]
+    pairs = zip(cells, styles, strict=True)
+    return (
+        "<tr>"
+        + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell, style in pairs)
+        + "</tr>"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Media:
+    """A picture or clip that a run wrote, embedded so that the report can travel."""
+
+    path: Path
+    caption: str
+    width: int = 420
+
+    def bundle(self) -> Bundle:
+        if not self.path.is_file():
+            return Text(f"{self.path.name} is missing from the run's folder.").bundle()
+        kind = mimetypes.guess_type(self.path)[0] or ""
+        source = f"data:{kind};base64,{base64.b64encode(self.path.read_bytes()).decode()}"
+        attributes = f'src="{source}" style="width:{self.width}px;max-width:100%"'
+        if kind.startswith("video"):
+            element = f"<video {attributes} controls loop muted playsinline></video>"
+        else:
+            element = f'<img {attributes} alt="{escape(self.caption)}">'
+        caption = f'<figcaption class="caption">{safe_html(self.caption)}</figcaption>'
+        return _bundle(f"<figure>{element}{caption}</figure>", self.caption)

@@ -1,0 +1,91 @@
+"""A plotly figure as a report shows and stores it."""
+
+import base64
+import dataclasses
+import json
+from html import escape, unescape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs_version
+from plotly.utils import PlotlyJSONEncoder
+
+from labkit.csv_text import write_csv
+from labkit.files import atomic_path, safe_name
+from labkit.reports import static
+from labkit.reports.blocks import Bundle, Text, safe_html
+
+# The picture stays wherever scripts don't run. report.html has plotly.js inside it; a live
+# notebook fetches it, as a module so that a page's require.js can't get in the way.
+_SCRIPT = """(function (box) {
+  function draw() {
+    const plot = document.createElement("div"), figure = FIGURE;
+    box.replaceChildren(plot);
+    Plotly.newPlot(plot, figure.data, figure.layout, {responsive: true, displaylogo: false,
+      modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]]});
+  }
+  if (!box) return;
+  if (window.Plotly) draw(); else import("ADDRESS").then(draw).catch(function () {});
+})(document.currentScript && document.currentScript.previousElementSibling);"""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chart:
+    """`name` names its files in figures/. `static.py` lists what its figure may hold."""
+
+    name: str
+    caption: str
+    figure: go.Figure
+
+    def bundle(self) -> Bundle:
+        if not self.figure.data:
+            return Text(f"No data for the figure '{self.name}'.").bundle()
+        # Plain lists: plotly 6 packs arrays in a form that older viewers can't read.
+        figure = {
+            "data": [trace.to_plotly_json() for trace in self.figure.data],
+            "layout": self.figure.layout.to_plotly_json(),
+        }
+        text = json.dumps(figure, cls=PlotlyJSONEncoder, separators=(",", ":"))
+        picture = base64.b64encode(static.png(self.figure)).decode()
+        address = f"https://cdn.plot.ly/plotly-{get_plotlyjs_version()}.min.js"
+        script = _SCRIPT.replace("ADDRESS", address).replace("FIGURE", text.replace("<", "\\u003c"))
+        image = f'<img src="data:image/png;base64,{picture}" alt="{escape(self.name)}" width="820">'
+        caption = f'<figcaption class="caption">{safe_html(self.caption)}</figcaption>'
+        return {
+            "application/vnd.plotly.v1+json": json.loads(text),
+            "text/html": f'<figure><div class="chart">{image}</div><script>{script}</script>'
+            f"{caption}</figure>",
+            "image/png": picture,
+            "text/plain": self.caption,
+        }
+
+    def save(self, folder: Path) -> None:
+        """As a column-width PDF, and its data as CSV."""
+        if self.figure.data:
+            stem = safe_name(self.name)
+            with atomic_path(folder / f"{stem}.pdf") as partial:
+                static.pdf(self.figure, partial)
+            write_csv(folder / f"{stem}.csv", self.data())
+
+    def data(self) -> pd.DataFrame:
+        """Every point drawn, by panel and series."""
+        tables = []
+        for trace in (trace.to_plotly_json() for trace in self.figure.data):
+            columns = {name: trace[name] for name in ("x", "y", "theta", "r") if name in trace}
+            if "z" in trace:
+                rows, across = np.indices(np.shape(trace["z"]))
+                columns = {"x": across.ravel(), "y": rows.ravel(), "z": np.ravel(trace["z"])}
+            for bars in ("error_x", "error_y"):
+                if "array" in trace.get(bars, {}):
+                    columns[bars] = trace[bars]["array"]
+            panel = static.panel_title(self.figure, trace)
+            labels = {"panel": panel, "series": trace.get("meta") or trace.get("name", "")}
+            tables.append(pd.DataFrame(labels | columns).map(_plain))
+        return pd.concat(tables, ignore_index=True)
+
+
+def _plain(value: Any) -> Any:
+    return unescape(value) if isinstance(value, str) else value

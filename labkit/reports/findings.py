@@ -1,0 +1,127 @@
+"""Which groups are compared, and what may be said of each difference."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import pandas as pd
+
+from labkit.reports.results import Group, Results
+from labkit.reports.statistics import Difference, Scores, paired_difference
+from labkit.reports.text import listed, point_text, setting_text
+
+NO_DIFFERENCE = "no detectable difference"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    group: Group
+    subject: str
+    reference: str
+    where: str  # what both sides have in common
+    metric: str
+    difference: Difference
+    verdict: str = ""
+
+
+def compute_findings(
+    results: Results,
+    metrics: Sequence[str],
+    against: Sequence[str] = (),
+    against_metrics: Mapping[str, str] | None = None,
+    along: str | None = None,
+) -> list[Finding]:
+    """See `Report.findings`. All verdicts together are wrong at most 5% of the time."""
+    if along is None and len(results.info.arms) == 1 and len(results.axes) == 1:
+        along = results.axes[0]
+    findings = [
+        Finding(
+            group, *names, metric, paired_difference(*(_scores(g, metric) for g in (group, other)))
+        )
+        for metric in metrics
+        for group, other, names in (*_arm_pairs(results, against), *_grid_pairs(results, along))
+    ]
+    for label, other_metric in (against_metrics or {}).items():
+        for group in results.groups if metrics else ():
+            difference = paired_difference(_scores(group, metrics[0]), _scores(group, other_metric))
+            where = point_text(group.point)
+            findings.append(Finding(group, group.arm, label, where, metrics[0], difference))
+    findings = [finding for finding in findings if finding.difference.seeds]
+    family = comparisons(findings)
+    return [
+        dataclasses.replace(
+            finding,
+            verdict=_verdict(finding.difference, family, results.metrics[finding.metric].better),
+        )
+        for finding in findings
+    ]
+
+
+def comparisons(findings: Sequence[Finding]) -> int:
+    """How many verdicts share the 5%."""
+    return max(sum(finding.difference.seeds > 1 for finding in findings), 1)
+
+
+def sentences(results: Results, findings: Sequence[Finding]) -> list[str]:
+    """One for each subject and metric, such as 'In reward, ppo is better than fixed.'"""
+    by_subject: dict[tuple[str, str, str], dict[str, list[str]]] = {}
+    for finding in findings:
+        verdicts = by_subject.setdefault((finding.metric, finding.where, finding.subject), {})
+        verdicts.setdefault(finding.verdict, []).append(finding.reference)
+    return [
+        f"{results.metrics[metric].label}{f' ({where})' if where else ''}: {subject} "
+        + ", and ".join(_phrase(verdict, listed(names)) for verdict, names in verdicts.items())
+        + "."
+        for (metric, where, subject), verdicts in by_subject.items()
+    ]
+
+
+def _phrase(verdict: str, references: str) -> str:
+    if verdict == NO_DIFFERENCE:
+        return f"shows {NO_DIFFERENCE} from {references}"
+    if verdict.startswith("no verdict"):
+        return f"gets no verdict against {references}, as there is only one seed"
+    return f"is {verdict} than {references}"
+
+
+def _verdict(difference: Difference, family: int, better: str | None) -> str:
+    sign = difference.sign(family)
+    if sign is None:
+        return "no verdict (one seed)"
+    if sign == 0:
+        return NO_DIFFERENCE
+    direction = "higher" if sign > 0 else "lower"
+    if better is None:
+        return direction
+    return "better" if direction == better else "worse"
+
+
+_Pair = tuple[Group, Group, tuple[str, str, str]]
+
+
+def _arm_pairs(results: Results, against: Sequence[str]) -> Iterator[_Pair]:
+    for baseline, *others in results.by_point():
+        trivial = [group for group in others if group.arm in against]
+        for group in others:
+            for reference in [baseline] if group in trivial else [baseline, *trivial]:
+                yield group, reference, (group.arm, reference.arm, point_text(group.point))
+
+
+def _grid_pairs(results: Results, axis: str | None) -> Iterator[_Pair]:
+    first: dict[tuple[str, str], Group] = {}
+    for group in results.groups:
+        if axis is None or axis not in group.point:
+            continue
+        rest = point_text({name: value for name, value in group.point.items() if name != axis})
+        reference = first.setdefault((group.arm, rest), group)
+        if [run.id for run in reference.runs] != [run.id for run in group.runs]:
+            ours, theirs = (f"{axis}={setting_text(g.point[axis])}" for g in (group, reference))
+            yield group, reference, (ours, theirs, ", ".join(filter(None, [group.arm, rest])))
+
+
+def _scores(group: Group, metric: str) -> Scores:
+    items = {run.seed: run.items for run in group.done}
+    if not items or not all(metric in table for table in items.values()):
+        return Scores(group.values(metric))
+    by_item = pd.DataFrame({seed: t.groupby("item")[metric].mean() for seed, t in items.items()})
+    shared = not by_item.isna().any(axis=None)
+    return Scores(group.values(metric), by_item if shared else None)

@@ -1,0 +1,87 @@
+"""A report's folder: its tables, the card that index.html lists it by, and index.html itself."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from labkit.csv_text import write_csv
+from labkit.files import read_json, value_digest, write_json, write_text
+from labkit.reports.results import Results
+from labkit.reports.tables import latex, summary_frame
+from labkit.reports.text import counted, number
+
+#: Set in the kernel of a notebook that a batch executes, to a token that the last cell hands back.
+BATCH_VARIABLE = "LABKIT_BATCH"
+_CARD = "report.json"
+_MOST_IN_HEADLINE = 6
+
+
+def in_batch() -> str | None:
+    return os.environ.get(BATCH_VARIABLE)
+
+
+def templates() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
+def write_tables(results: Results) -> None:
+    info = results.info
+    write_csv(info.folder / "results.csv", results.table())
+    write_csv(info.folder / "summary.csv", results.summary())
+    frame = summary_frame(results, list(results.metrics))
+    write_text(info.folder / "summary.tex", latex(frame, 1 + len(results.axes)))
+    runs = [[run.state, run.stale, run.record.get("token")] for run in results.runs]
+    card = {
+        "study": info.study,
+        "question": info.question,
+        "scale": info.scale,
+        "name": info.name,
+        "parameters": info.parameters,
+        "state": results.state,
+        "done": len(results.done),
+        "planned": len(results.rows),
+        "stale": any(run.stale for run in results.runs),
+        "runs_digest": value_digest(runs),
+        "headline": _headline(results),
+    }
+    if read_card(results).get("runs_digest") != card["runs_digest"]:
+        card["findings"] = []
+    update_card(results, **card)
+
+
+def read_card(results: Results) -> dict[str, Any]:
+    return read_json(results.info.folder / _CARD) or {}
+
+
+def update_card(results: Results, **changes: Any) -> None:
+    card = read_card(results) | changes | {"updated": time.strftime("%Y-%m-%d %H:%M")}
+    write_json(results.info.folder / _CARD, card)
+    _write_index(results.info.out)
+
+
+def _headline(results: Results) -> str:
+    if not results.done:
+        return "No run has finished."
+    name, metric = next(iter(results.metrics.items()), ("", None))
+    means = {group.label: group.values(name).mean() for group in results.groups if group.done}
+    if metric is None:
+        return f"{counted(len(results.done), 'run')} finished."
+    if len(means) > _MOST_IN_HEADLINE:
+        found = [mean for mean in means.values() if mean == mean] or [float("nan")]
+        low, high = (number(end(found), metric.digits) for end in (min, max))
+        return f"{metric.label}: from {low} to {high} over {len(means)} arms and grid points."
+    listed = ", ".join(f"{label} {number(mean, metric.digits)}" for label, mean in means.items())
+    return f"{metric.label}: {listed}."
+
+
+def _write_index(out: Path) -> None:
+    cards = [
+        card | {"folder": file.parent.relative_to(out).as_posix()}
+        for file in sorted(out.glob(f"reports/*/*/{_CARD}"))
+        if (card := read_json(file))
+    ]
+    write_text(out / "index.html", templates().get_template("index.html").render(cards=cards))

@@ -1,0 +1,182 @@
+"""`Report`: the standard sections of a study's notebook, computed from its results."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from labkit.reports import charts, folder, tables
+from labkit.reports.blocks import Alert, Block, Bullets, Code, Text
+from labkit.reports.chart import Chart
+from labkit.reports.findings import compute_findings, sentences
+from labkit.reports.results import Results
+from labkit.reports.text import counted, duration, listed, setting_text
+
+_SCALE_LIMITS = {
+    "smoke": "This is the smoke scale: it shows that the code runs, and its numbers mean nothing.",
+    "quick": "This is the quick scale, sized for minutes on two cores. The full scale is the "
+    "source's own experiment.",
+}
+
+
+class Report:
+    """Each method displays its section. Notebooks call them in the order below."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+
+    def overview(self) -> None:
+        """What a reader must know first: unfinished and stale runs, warnings, and notes."""
+        results = self._results
+        alerts = results.stale_notices() + list(results.info.notices)
+        if results.state != "done":
+            alerts.insert(
+                0,
+                f"Partial report: {len(results.done)} of {len(results.rows)} runs are done, and "
+                "means and findings use only those. Run the study again to carry on.",
+            )
+        every = results.runs + [run for _, run in results.prerequisites]
+        alerts += dict.fromkeys(text for run in every for text in run.record.get("warnings", []))
+        self.show(
+            *map(Alert, alerts), tables.troubles_table(results), *map(Text, results.info.notes)
+        )
+
+    def design(self) -> None:
+        """The arms, grid, seeds and resolved settings."""
+        results = self._results
+        seeds = list(dict.fromkeys(str(run.seed) for run in results.runs))
+        sizes = [counted(len(results.info.arms), "arm")]
+        for axis in results.axes:
+            values = dict.fromkeys(
+                setting_text(r.point[axis]) for r in results.rows if axis in r.point
+            )
+            sizes.append(f"{axis} ({', '.join(values)})")
+        sizes.append(f"{counted(len(seeds), 'seed')} ({', '.join(seeds)})")
+        baseline = f" The baseline is {results.info.arms[0]}." * (len(results.info.arms) > 1)
+        text = f"{' × '.join(sizes)}, at the {results.info.scale} scale.{baseline}"
+        self.show(Text(text), *tables.design_tables(results))
+
+    def show(self, *blocks: Block | Iterable[Block] | None) -> None:
+        """Display charts, tables, text or media, passing over None. Charts go to figures/ too."""
+        from IPython.display import display
+
+        for block in blocks:
+            if isinstance(block, Iterable):
+                self.show(*block)
+            elif block is not None:
+                if isinstance(block, Chart):
+                    block.save(self._results.info.folder / "figures")
+                display(block.bundle(), raw=True)
+
+    def table(
+        self,
+        metrics: Sequence[str] | None = None,
+        references: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Mean ± s.d. over seeds.
+
+        references: further rows, such as a ceiling or a published figure, as label -> values by
+            metric and grid axis.
+        """
+        shown = self._known(self._results.metrics if metrics is None else metrics)
+        self.show(tables.summary_table(self._results, shown, references or {}))
+
+    def findings(
+        self,
+        metrics: Sequence[str] | None = None,
+        *,
+        against: Sequence[str] = (),
+        against_metrics: Mapping[str, str] | None = None,
+        along: str | None = None,
+    ) -> None:
+        """Verdicts on each arm against the baseline. Call it once: it adjusts for all it says.
+
+        metrics: by default the lab's main one.
+        against: arms of trivial policies, with which the other arms are compared too.
+        against_metrics: label -> another metric of the same run, such as its score before
+            training, with which the first of `metrics` is compared.
+        along: a grid axis, whose values are compared with its first within each arm.
+        """
+        results = self._results
+        chosen = self._known(list(results.metrics)[:1] if metrics is None else metrics)
+        found = compute_findings(results, chosen, against, against_metrics, along)
+        said = sentences(results, found)
+        folder.update_card(results, findings=said)
+        if not found:
+            self.show(
+                Text("There is no verdict: it takes two finished arms with a seed in common.")
+            )
+            return
+        chart = charts.differences(results, found)
+        self.show(Bullets(said), tables.findings_table(results, found))
+        self.show(chart if chart.figure.data else None)
+
+    def limits(self, *more: str | None) -> None:
+        """The limits that follow from the scale and the seeds, after the study's own."""
+        results = self._results
+        seeds = min(len(group.done) for group in results.groups)
+        points = [*more, _SCALE_LIMITS.get(results.info.scale)]
+        if seeds == 1:
+            points.append("One seed gets no verdict: run-to-run spread is unknown.")
+        elif 1 < seeds < 10:
+            points.append(
+                f"With {seeds} seeds only large differences are detectable. Finding none does not "
+                "show that there is none."
+            )
+        self.show(Bullets(list(filter(None, points))))
+
+    def reproduce(self) -> None:
+        """The command, hardware and versions. It ends the report, and raises if a run failed."""
+        results = self._results
+        self.show(Code(_command(results.info.parameters)), Bullets(_provenance(results)))
+        if token := folder.in_batch():
+            folder.update_card(results, finished_by=token)
+        elif results.state == "failed":  # or plain papermill would exit 0
+            raise RuntimeError("Some runs failed. The top of the report lists them.")
+
+    def _known(self, metrics: Iterable[str]) -> list[str]:
+        results = self._results
+        for name in metrics:
+            if name not in results.metrics and name not in results.lab.metrics:
+                raise KeyError(f"The {results.lab.name} lab has no metric '{name}'.")
+        return [name for name in metrics if name in results.metrics]
+
+
+def _command(parameters: Mapping[str, Any]) -> str:
+    """Options where they can say it all, and otherwise a params file."""
+    arms, settings = parameters.get("arms", []), parameters.get("settings", {})
+    if parameters.keys() & {"grid", "include"} or isinstance(arms, Mapping):
+        text = yaml.safe_dump(dict(parameters), sort_keys=False, allow_unicode=True)
+        return f"# study.yaml\n{text}\nlabkit run study.yaml"
+    words = ["labkit", "run", parameters["study"], "--scale", parameters["scale"]]
+    for name, value in settings.items():
+        words += ["--set", f"{name}={value if isinstance(value, str) else setting_text(value)}"]
+    for key in ("arms", "seeds"):
+        if key in parameters:
+            words += [f"--{key}", ",".join(map(str, parameters[key]))]
+    return shlex.join(words + (["--name", parameters["name"]] if "name" in parameters else []))
+
+
+def _provenance(results: Results) -> list[str]:
+    runs = {run.id: run for run in (*results.runs, *(run for _, run in results.prerequisites))}
+    records = [run.record for run in runs.values() if run.record]
+    if not records:
+        return ["Nothing has run yet."]
+
+    def pairs(key: str, length: int | None = None) -> list[str]:
+        found = (f"{name} {value[:length]}" for r in records for name, value in r[key].items())
+        return list(dict.fromkeys(found))
+
+    devices = listed(list(dict.fromkeys(record["device"] for record in records)))
+    seconds = duration(sum(record["seconds"] for record in records))
+    facts = {
+        "Versions": pairs("packages"),
+        "Hub revisions": pairs("hub_revisions", 10),
+        "SHA-256 of input files": pairs("data", 12),
+        "Code digest": list(dict.fromkeys(code for record in records for code in record["code"])),
+    }
+    return [
+        f"{counted(len(records), 'run')}, with any prerequisites, took {seconds} on {devices}.",
+        *(f"{label}: {', '.join(values)}." for label, values in facts.items() if values),
+    ]

@@ -1,0 +1,48 @@
+"""Numbers, durations and names as words."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MISSING = "–"
+
+
+def number(value: float | None, digits: int = 3, signed: bool = False) -> str:
+    if value is None or math.isnan(value):
+        return MISSING
+    return f"{value:{'+' if signed else ''}z,.{digits}f}".replace("-", "−")
+
+
+def mean_and_spread(mean: float | None, spread: float | None, digits: int = 3) -> str:
+    if spread is None or math.isnan(spread):
+        return number(mean, digits)
+    return f"{number(mean, digits)} ± {number(spread, digits)}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def setting_text(value: Any) -> str:
+    """As one would write it in a params file."""
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+def point_text(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{axis}={setting_text(value)}" for axis, value in point.items())
+
+
+def label_text(arm: str, point: Mapping[str, Any]) -> str:
+    return f"{arm} ({point_text(point)})" if point else arm

@@ -1,0 +1,138 @@
+"""Flat, typed, described and frozen settings, and the ones that every lab has."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from labkit.yaml_text import parse_value
+
+_NO_LEGACY = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class IdentityRule:
+    """How one setting enters a run's identity; see `setting`."""
+
+    counts: bool = True
+    legacy: Any = _NO_LEGACY
+    file: bool = False
+    names: tuple[str, ...] = ()
+    hub: bool = False
+
+    @property
+    def has_legacy(self) -> bool:
+        return self.legacy is not _NO_LEGACY
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    identity: bool = True,
+    legacy: Any = _NO_LEGACY,
+    file: bool = False,
+    names: tuple[str, ...] = (),
+    hub: bool = False,
+    **limits: Any,
+) -> Any:
+    """Declare a setting. `limits` are pydantic's: `ge`, `gt`, `le` and so on.
+
+    identity: False if it cannot change a run's numbers.
+    legacy: for a setting added after a release, the value that gives the earlier behaviour.
+        At that value it is left out of identity, so stored runs keep their ids.
+    file: it names a file or folder, which must exist and counts by its content,
+        unless the value is one of `names`.
+    hub: it names a model on the hub, or a local folder that counts by its content.
+    """
+    field = Field(default, description=description, **limits)
+    field.metadata.append(IdentityRule(identity, legacy, file, names, hub))
+    return field
+
+
+class SettingsGroup(BaseModel):
+    """A few related settings. A lab's `Settings` inherits from its groups and `RunSettings`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        validate_default=True,
+        protected_namespaces=(),
+    )
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with `changes`."""
+        return self.model_validate({**self.model_dump(), **changes})
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_declared(cls, value: Any, info: ValidationInfo) -> Any:
+        return _as_declared(value, cls.model_fields[str(info.field_name)].annotation)
+
+
+class RunSettings(SettingsGroup):
+    """The kit's own settings."""
+
+    threads: int = setting(1, "CPU threads of one run, whatever --jobs is.", ge=1, le=1024)
+    variant: str = setting("", "Free text that tells two versions of the code apart.")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Where large models run; auto takes a GPU if there is one.", identity=False
+    )
+    checkpoint_seconds: float = setting(30, "Seconds between checkpoints.", ge=0, identity=False)
+    keep_checkpoints: int = setting(
+        2, "Latest checkpoints kept, beside the best one.", ge=1, identity=False
+    )
+    tensorboard: bool = setting(True, "Write TensorBoard scalars.", identity=False)
+
+
+@functools.cache
+def identity_rules(settings_type: type[BaseModel]) -> Mapping[str, IdentityRule]:
+    return {
+        name: next((m for m in field.metadata if isinstance(m, IdentityRule)), IdentityRule())
+        for name, field in settings_type.model_fields.items()
+    }
+
+
+@functools.cache
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The types and literal values that an annotation allows."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return tuple(option for argument in arguments for option in _alternatives(argument))
+    return arguments if origin is Literal else (annotation,)
+
+
+def _as_declared(value: Any, annotation: Any) -> Any:
+    """Read typed-in text by the declared type, and refuse what pydantic would let through."""
+    allowed = _alternatives(annotation)
+    words = {option.lower(): option for option in allowed if isinstance(option, str)}
+    if isinstance(value, str):
+        if value.lower() in words:
+            return words[value.lower()]
+        if types.NoneType in allowed and value in ("null", "None"):
+            return None
+        if str in allowed:
+            return value
+        value = parse_value(value)
+    elif isinstance(value, bool | int | float) and all(
+        option in (str, types.NoneType) or isinstance(option, str) for option in allowed
+    ):
+        raise ValueError(
+            f"expected text, but got {value!r}. Put the value in quotes: "
+            "unquoted, papermill reads 15:12 as a number and no or off as false"
+        )
+    if isinstance(value, bool) and bool not in allowed and Any not in allowed:
+        raise ValueError(f"expected {_expected(allowed)}, but got {str(value).lower()}")
+    return value
+
+
+def _expected(allowed: tuple[Any, ...]) -> str:
+    numeric = any(option in (int, float) or isinstance(option, int) for option in allowed)
+    return "a number" if numeric else "something other than true or false"

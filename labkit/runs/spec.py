@@ -1,0 +1,71 @@
+"""What a run is: a lab, its settings and a seed, and the id that follows from them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from labkit.errors import InputError
+from labkit.files import content_digest, value_digest
+from labkit.runs.lab import Lab
+from labkit.runs.settings import IdentityRule, RunSettings, identity_rules
+
+ID_LENGTH = 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RunSpec:
+    lab: Lab
+    settings: RunSettings
+    seed: int
+    id: str
+    needs: Mapping[str, "RunSpec"]
+    digests: Mapping[str, str]  # of its input files, by setting
+
+    def folder(self, out: Path) -> Path:
+        return out / "runs" / self.lab.name / self.id
+
+    def prerequisites(self) -> Iterator[tuple[str, "RunSpec"]]:
+        """Every run that this one stands on, with its name, the deepest first."""
+        for name, spec in self.needs.items():
+            yield from spec.prerequisites()
+            yield name, spec
+
+
+def make_spec(lab: Lab, settings: RunSettings, seed: int) -> RunSpec:
+    needs = {name: make_spec(lab, *needed) for name, needed in lab.needs(settings, seed).items()}
+    rules = identity_rules(lab.settings_type)
+    values = settings.model_dump(mode="json")
+    identity, digests = {}, {}
+    for name in lab.reads(settings):
+        rule, value = rules[name], values[name]
+        if rule.has_legacy and value == to_jsonable_python(rule.legacy):
+            continue
+        if digest := input_digest(name, value, rule):
+            digests[name] = digest
+        identity[name] = {"sha256": digest} if digest else value
+    needed_ids = {name: spec.id for name, spec in needs.items()}
+    digest = value_digest(
+        {"lab": lab.name, "settings": identity, "seed": seed, "needs": needed_ids}
+    )
+    return RunSpec(lab, settings, seed, digest[:ID_LENGTH], needs, digests)
+
+
+def input_digest(name: str, value: Any, rule: IdentityRule) -> str | None:
+    """The digest of the file or folder that a setting names, if it names one."""
+    if not (rule.file or rule.hub) or value is None or value in rule.names:
+        return None
+    if not value.strip():
+        raise InputError(f"{name}: the value is empty.")
+    path = Path(value).expanduser()
+    try:
+        if rule.hub and not path.exists():
+            return None
+        return content_digest(path)
+    except FileNotFoundError:
+        others = f" It can also be {' or '.join(rule.names)}." if rule.names else ""
+        raise InputError(f"{name}: there is no file '{value}'.{others}") from None
+    except OSError as error:
+        raise InputError(f"{name}: '{value}' cannot be read: {error.strerror}.") from None

@@ -1,0 +1,152 @@
+"""Reading a run's folder."""
+
+import functools
+import time
+import uuid
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from labkit.csv_text import read_csv
+from labkit.errors import InputError
+from labkit.files import read_json
+from labkit.runs.checkpoints import Checkpoints
+from labkit.runs.lab import Lab
+from labkit.runs.lease import Lease, is_held
+from labkit.runs.provenance import code_digest
+from labkit.runs.settings import identity_rules
+from labkit.runs.spec import RunSpec
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+
+State = Literal["new", "running", "paused", "failed", "done"]
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """A folder's run.json; empty if there is none."""
+    record = read_json(folder / RECORD) or {}
+    if record.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {record['format']}, and this labkit reads up to "
+            f"{FORMAT_VERSION}. Upgrade labkit to open it."
+        )
+    return record
+
+
+def state_of(folder: Path, record: dict[str, Any]) -> State:
+    state = record.get("state", "new")
+    if state != "done" and is_held(folder):
+        return "running"
+    return "paused" if state == "running" else state
+
+
+def move_aside(folder: Path) -> None:
+    """Make room for a rerun. The old folder goes to <out>/replaced, whole."""
+    lab_folder, out = folder.parent, folder.parents[2]
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    target = out / "replaced" / lab_folder.name / f"{folder.name}-{stamp}"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with Lease(folder):
+        folder.rename(target)
+
+
+class StoredRun:
+    """One run as it stood on disk when this object was made."""
+
+    def __init__(self, path: Path, lab: Lab, spec: RunSpec | None = None) -> None:
+        self.path = path
+        self.id = path.name
+        self.lab = lab
+        self.record = read_record(path)
+        self.state = state_of(path, self.record)
+        self._spec = spec
+
+    @classmethod
+    def of(cls, spec: RunSpec, out: Path) -> "StoredRun":
+        return cls(spec.folder(out), spec.lab, spec)
+
+    def __repr__(self) -> str:
+        return f"<run {self.lab.name}/{self.id}: {self.state}>"
+
+    @property
+    def seed(self) -> int:
+        return self._spec.seed if self._spec else self.record["seed"]
+
+    @functools.cached_property
+    def settings(self) -> Any:
+        """An instance of the lab's `Settings`."""
+        if self._spec:
+            return self._spec.settings
+        rules = identity_rules(self.lab.settings_type)
+        legacy = {name: rule.legacy for name, rule in rules.items() if rule.has_legacy}
+        return self.lab.settings_type(**legacy | self.record["settings"])
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The final metrics; empty until the run is done."""
+        return self.record.get("metrics", {})
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What the lab recorded with `Run.describe`."""
+        return self.record.get("details", {})
+
+    @property
+    def error(self) -> str | None:
+        return self.record.get("error") if self.state == "failed" else None
+
+    @functools.cached_property
+    def needs(self) -> dict[str, "StoredRun"]:
+        """Its prerequisite runs, by name."""
+        if self._spec:
+            out = self.path.parents[2]
+            return {name: StoredRun.of(spec, out) for name, spec in self._spec.needs.items()}
+        used = self.record.get("needs", {}).items()
+        return {name: StoredRun(self.path.with_name(run["id"]), self.lab) for name, run in used}
+
+    @functools.cached_property
+    def stale(self) -> str | None:
+        """Why training it today might give other numbers, if it might."""
+        if not self.record:
+            return None
+        if len(self.record["code"]) > 1:
+            return "it was resumed under other code"
+        if self.record["code"] != [code_digest(self.lab)]:
+            return "the code has changed since it ran"
+        for name, needed in self.needs.items():
+            if needed.record and needed.record["token"] != self.record["needs"][name]["token"]:
+                return f"its prerequisite '{name}' was rerun"
+            if needed.stale:
+                return f"its prerequisite '{name}' is stale"
+        return None
+
+    @functools.cached_property
+    def train_log(self) -> pd.DataFrame:
+        return self.table("train_log")
+
+    @functools.cached_property
+    def eval_log(self) -> pd.DataFrame:
+        return self.table("eval_log")
+
+    @functools.cached_property
+    def items(self) -> pd.DataFrame:
+        """Final scores by test item, where all seeds share their test items."""
+        return self.table("items", text=("item",))
+
+    def table(self, name: str, text: tuple[str, ...] = ()) -> pd.DataFrame:
+        """Any of the run's CSV files. Columns in `text` are never read as numbers."""
+        return read_csv(self.path / f"{name}.csv", text)
+
+    def checkpoint(self, which: int | Literal["last", "best"] = "last") -> dict[str, Any]:
+        """The states in a checkpoint, under the names that the lab gave to `Run.resume`."""
+        stored = Checkpoints(self.path)
+        for found in stored.best_first() if which == "best" else stored.newest_first():
+            if which in ("last", "best", found.step) and found.is_whole():
+                return found.load()
+        raise InputError(f"The run {self.id} has no readable checkpoint '{which}'.")
+
+    def policy(self) -> Any:
+        """The trained policy, in the form that the lab's page describes."""
+        return self.lab.load_policy(self)

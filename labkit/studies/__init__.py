@@ -1,0 +1,1 @@
+"""Params -> plan -> schedule -> execute."""

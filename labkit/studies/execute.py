@@ -1,0 +1,70 @@
+"""Having papermill execute a notebook in this very Python."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from labkit.studies.pool import child_environment
+
+
+def execute_notebook(
+    path: Path, parameters: Mapping[str, Any], environment: Mapping[str, str]
+) -> tuple[nbformat.NotebookNode, str | None]:
+    """The executed notebook, as far as it got, and the error that stopped it, if one did."""
+    # A short private folder: socket paths are limited, and papermill formats braces in paths.
+    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.getLogger("papermill").setLevel(logging.ERROR)  # `notes` is no unknown parameter
+        source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
+        source.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+        error = None
+        try:
+            papermill.execute_notebook(
+                source,
+                executed,
+                parameters=dict(parameters),
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                start_timeout=300,
+                kernel_manager_class=_kernel_manager(scratch, environment),
+            )
+        except papermill.PapermillExecutionError as failure:
+            error = f"{failure.ename}: {failure.evalue}"
+        except DeadKernelError:
+            error = "the notebook's kernel died"
+        notebook = nbformat.read(executed if executed.exists() else source, as_version=4)
+    notebook.metadata.pop("papermill", None)  # it holds paths of this machine
+    return notebook, error
+
+
+def _kernel_manager(folder: str, environment: Mapping[str, str]) -> type[AsyncKernelManager]:
+    class ThisPython(AsyncKernelManager):
+        """An installed 'python3' kernel may be another environment, and TCP ports can clash."""
+
+        def __init__(self, **options: Any) -> None:
+            if os.name == "posix":
+                options |= {"transport": "ipc", "ip": os.path.join(folder, "kernel")}
+            super().__init__(**options)
+
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            return KernelSpec(
+                argv=[sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+                language="python",
+                env={**child_environment(), **environment},
+            )
+
+    return ThisPython

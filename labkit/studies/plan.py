@@ -1,0 +1,167 @@
+"""Expanding a request into its runs: arms x grid x seeds."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from labkit.errors import InputError
+from labkit.files import safe_name, value_digest
+from labkit.labs import find_lab
+from labkit.reports.results import Results, Row, StudyInfo
+from labkit.runs.lab import Lab
+from labkit.runs.settings import RunSettings
+from labkit.runs.spec import RunSpec, make_spec
+from labkit.runs.stored import StoredRun
+from labkit.studies import catalog
+from labkit.studies.layers import Layer, resolve
+from labkit.studies.params import Params
+from labkit.studies.request import Request
+from labkit.yaml_text import read_yaml
+
+MAX_RUNS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedRun:
+    arm: str
+    point: Mapping[str, Any]  # grid axis -> value
+    spec: RunSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    request: Request
+    lab: Lab
+    rows: Sequence[PlannedRun]
+    notices: Sequence[str]
+
+    def results(self) -> Results:
+        """What is on disk now."""
+        request = self.request
+        name = request.text("name")
+        rows = [[row.arm, row.point, row.spec.id] for row in self.rows]
+        suffix = [safe_name(name, 40)] * bool(name) + [
+            request.scale,
+            value_digest([name, rows])[:8],
+        ]
+        info = StudyInfo(
+            study=request.study,
+            question=catalog.question(request.study),
+            scale=request.scale,
+            name=name,
+            notes=request.notes(),
+            notices=self.notices,
+            parameters=request.as_parameters(),
+            arms=list(dict.fromkeys(row.arm for row in self.rows)),
+            out=request.out,
+            folder=request.out / "reports" / "-".join([request.study, *suffix]),
+        )
+        runs = {row.spec.id: StoredRun.of(row.spec, request.out) for row in self.rows}
+        return Results(info, self.lab, [Row(r.arm, r.point, runs[r.spec.id]) for r in self.rows])
+
+
+def make_plan(request: Request) -> Plan:
+    lab = find_lab(request.lab_name)
+    included = request.included()
+    parts = included or {request.study: request}
+    count = sum(
+        len(part.arms()) * math.prod(map(len, _axes(part).values())) * len(part.seeds())
+        for part in parts.values()
+    )
+    if count > MAX_RUNS:
+        raise InputError(f"{request.study} comes to {count:,} runs; the limit is {MAX_RUNS:,}.")
+    rows = [
+        dataclasses.replace(row, point={"study": name, **row.point}) if included else row
+        for name, part in parts.items()
+        for row in _expand(lab, part)
+    ]
+    arms = [arm for part in parts.values() for arm in part.arms().items()]
+    return Plan(request, lab, rows, _overridden(request.user_layers(), arms))
+
+
+def _axes(request: Request) -> dict[str, list[Layer]]:
+    """Each value of each grid axis. A user's setting that names an axis pins it."""
+    place, grid = request.grid()
+    axes = {axis: [Layer(place, {axis: value}) for value in grid[axis]] for axis in grid}
+    for layer in request.user_layers():
+        axes |= {a: [Layer(layer.place, {a: v})] for a, v in layer.values.items() if a in axes}
+    return axes
+
+
+def _expand(lab: Lab, request: Request) -> list[PlannedRun]:
+    scales = catalog.params_path(f"{lab.name}/scales")
+    base = [
+        Layer(
+            str(scales),
+            Params(str(scales), {"settings": read_yaml(scales)}).settings(request.scale),
+        ),
+        Layer(f"{request.own.source}: settings", request.own.settings(request.scale)),
+        *request.user_layers(),
+    ]
+    arms, axes, seeds = request.arms(), _axes(request), request.seeds()
+    points = list(itertools.product(*axes.values()))
+    settings = {
+        name: [resolve(lab, [*base, *point, arm]) for point in points] for name, arm in arms.items()
+    }
+    labels = _point_labels(request.grid()[0], axes, arms, settings)
+    _require_distinct(lab, arms, settings)
+    shrink = lab.shrink if request.scale == "smoke" else lambda unchanged: unchanged
+    return [
+        PlannedRun(name, label, make_spec(lab, final, seed))
+        for index, label in enumerate(labels)
+        for name in arms
+        for final in [shrink(settings[name][index])]
+        for seed in seeds
+    ]
+
+
+def _point_labels(
+    place: str,
+    axes: Mapping[str, Sequence[Layer]],
+    arms: Mapping[str, Layer],
+    settings: Mapping[str, Sequence[RunSettings]],
+) -> list[dict[str, Any]]:
+    """Each grid point's validated values, as tables show them."""
+    labels: list[dict[str, Any]] = [{} for _ in next(iter(settings.values()))]
+    for axis, values in axes.items():
+        following = next((name for name, arm in arms.items() if axis not in arm.values), None)
+        if following is None:
+            raise InputError(f"{place}.{axis}: every arm sets it too, so it would have no effect.")
+        for label, resolved in zip(labels, settings[following], strict=True):
+            value = resolved.model_dump(mode="json", include={axis})[axis]
+            label[axis] = str(value) if isinstance(value, list | dict) else value
+        if len({label[axis] for label in labels}) < len(values):
+            raise InputError(f"{place}.{axis}: a value is repeated.")
+    return labels
+
+
+def _require_distinct(
+    lab: Lab, arms: Mapping[str, Layer], settings: Mapping[str, Sequence[RunSettings]]
+) -> None:
+    first_with: dict[tuple[str, ...], str] = {}
+    for name, by_point in settings.items():
+        ids = tuple(make_spec(lab, resolved, 0).id for resolved in by_point)
+        if first_with.setdefault(ids, name) != name:
+            raise InputError(
+                f"{arms[name].place}: the arms '{first_with[ids]}' and '{name}' come out the same: "
+                "they differ in no setting that their runs depend on."
+            )
+
+
+def _overridden(user: Sequence[Layer], arms: Sequence[tuple[str, Layer]]) -> list[str]:
+    """Notices of the user's settings that some arms override. If all do, it is an error."""
+    notices = {}
+    for layer in user:
+        for setting in layer.values:
+            names = [name for name, arm in arms if setting in arm.values]
+            listed = ", ".join(dict.fromkeys(names))
+            if len(names) == len(arms):
+                raise InputError(
+                    f"{layer.place}.{setting}: every arm overrides it ({listed}), so it would have "
+                    "no effect. Give arms of your own instead."
+                )
+            if names:
+                notices[setting] = f"Your setting {setting} is overridden by these arms: {listed}."
+    return list(notices.values())

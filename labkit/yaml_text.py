@@ -1,0 +1,104 @@
+"""YAML as people mean it: `3e-4` is a number; `15:12`, `no` and `010` are not 912, false and 8."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from labkit.errors import InputError
+from labkit.files import text_encoding
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 200_000
+
+_PLAIN_VALUES = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012 (PyYAML's own attribute)
+        None: [
+            (f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$"))
+            for tag, pattern in _PLAIN_VALUES.items()
+        ]
+    }
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    loader = None
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_nodes(root, source)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem)
+        if r"'\t'" in problem:
+            problem = "it has a tab; use spaces"
+        raise InputError(f"{source}{line}: not valid YAML: {problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    finally:
+        if loader:
+            loader.dispose()
+
+
+def parse_value(text: str) -> Any:
+    """One typed-in value, such as `3e-4`, `null` or `[1, 2]`. Anything else stays text."""
+    try:
+        value = parse_yaml(text, "value")
+    except InputError:
+        return text
+    return text if isinstance(value, str) or not text.strip() else value
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: larger than 1 MB, which no params file needs.")
+    try:
+        text = content.decode(text_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    return parse_yaml(text, str(path))
+
+
+def _check_nodes(root: yaml.Node, source: str) -> None:
+    """Refuse repeated keys, of which YAML keeps the last in silence, and exploding aliases."""
+    waiting, count = [root], 1
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, yaml.ScalarNode):
+            continue
+        count += len(node.value)
+        if count > MAX_VALUES:
+            raise InputError(f"{source}: expands to more than {MAX_VALUES:,} values.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+            continue
+        first_lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{source}, line {line}: a key must be a plain name.")
+            if key.value in first_lines:
+                raise InputError(
+                    f"{source}, line {line}: the key '{key.value}' is repeated "
+                    f"(first on line {first_lines[key.value]})."
+                )
+            first_lines[key.value] = line
+            waiting.append(value)

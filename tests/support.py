@@ -1,0 +1,85 @@
+"""Helpers that the tests of the kit and of every lab share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from labkit.runs.active import Control
+from labkit.runs.spec import make_spec
+from labkit.runs.stored import StoredRun
+from labkit.runs.training import train_run
+
+ROOT = Path(__file__).parent.parent
+
+
+def shared_file(name):
+    """Reference data that lies beside the checkout and is no part of the project."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"the reference file {name} is not beside this checkout")
+    return path
+
+
+def golden(name):
+    return json.loads(shared_file(f"golden/{name}").read_text(encoding="utf-8"))
+
+
+def labkit(*arguments, cwd=None, expect=0):
+    """Run the command as a user would."""
+    done = subprocess.run(
+        [sys.executable, "-m", "labkit", *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def train(lab, settings, out, seed=0, control=None, expect="done"):
+    """Train one run and its prerequisites in this process."""
+    spec = make_spec(lab, settings, seed)
+    steps = [(needed, None, "done") for _, needed in spec.prerequisites()]
+    for step, its_control, expected in [*steps, (spec, control, expect)]:
+        state = train_run(step, Path(out), its_control)
+        assert state == expected, StoredRun.of(step, Path(out)).error
+    return StoredRun.of(spec, Path(out))
+
+
+def pause_at(*shares):
+    """A control for each share of the work at which a run is to pause."""
+
+    def control(share):
+        made = Control()
+        made.on_progress = lambda step, total: step >= share * total and made.stop.set()
+        return made
+
+    return [control(share) for share in shares]
+
+
+def assert_resumes_exactly(lab, settings, folder, shares=(0.3, 0.6)):
+    """A run paused at each share of its work ends as an undisturbed one does, clock times aside."""
+    whole = train(lab, settings, folder / "whole")
+    for control in pause_at(*shares):
+        train(lab, settings, folder / "resumed", control=control, expect="paused")
+    resumed = train(lab, settings, folder / "resumed")
+
+    def timeless(names):
+        return [name for name in names if "seconds" not in name]
+
+    assert resumed.record["attempts"] == len(shares) + 1
+    assert resumed.record["logs"] == whole.record["logs"] != []
+    for name in timeless(whole.metrics):
+        assert resumed.metrics[name] == whole.metrics[name], name
+    for log in whole.record["logs"]:
+        ours, theirs = resumed.table(log), whole.table(log)
+        pd.testing.assert_frame_equal(
+            ours[timeless(ours)], theirs[timeless(theirs)], check_exact=True
+        )
