@@ -4,6 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from labkit.errors import InputError, suggestion
 from labkit.labs import lab_names
