@@ -142,7 +142,7 @@ def run(
     controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast)
     found = _targets(targets, scale, sets, seeds, arms, out, name)
     ending = train_missing([target.plan for target in found], controls)
-    states = _render(found)
+    states = _render(found, jobs)
     if ending.interrupted:
         raise typer.Exit(Exit.INTERRUPTED)
     if ending.failed or states & {"failed", "notebook failed"}:
@@ -161,14 +161,16 @@ def report(
     arms: Arms = None,
     out: Out = None,
     name: Name = None,
+    jobs: Jobs = None,
 ) -> None:
     """Render the reports from the runs that exist. Trains nothing."""
+    from labkit.studies.controls import Controls
     from labkit.studies.jobs import require_writable
 
     found = _targets(targets, scale, sets, seeds, arms, out, name)
     for target in found:
         require_writable(target.plan.request.out)
-    if "notebook failed" in _render(found):
+    if "notebook failed" in _render(found, Controls(jobs).jobs):
         raise typer.Exit(Exit.FAILED)
 
 
@@ -204,15 +206,14 @@ def _targets(
     return find_targets(targets or [], Params.of("command line", {**given, "name": name}))
 
 
-def _render(targets: Sequence["Target"]) -> set[str]:
+def _render(targets: Sequence["Target"], jobs: int | None) -> set[str]:
     """Returns the states that the reports are in."""
     from labkit.reports.folder import read_card
-    from labkit.studies.batch import render
+    from labkit.studies.batch import render_all
     from labkit.studies.training import warn
 
     states = set()
-    for target in targets:
-        results, error = render(target)
+    for results, error in render_all(targets, jobs):
         card = read_card(results)
         states.add("notebook failed" if error else results.state)
         print(f"\n{results.info.study} ({results.state}): {card['headline']}")

@@ -47,7 +47,6 @@ def read_csv(path: Path, text: Sequence[str] = ()) -> pd.DataFrame:
             dtype=dict.fromkeys(text, str),
             keep_default_na=False,
             na_values=[""],
-            float_precision="round_trip",
             low_memory=False,
         )
     except (FileNotFoundError, pd.errors.EmptyDataError):

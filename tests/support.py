@@ -1,5 +1,6 @@
 """Helpers that the tests of the kit and of every lab share."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -29,18 +30,36 @@ def golden(name):
     return json.loads(shared_file(f"golden/{name}").read_text(encoding="utf-8"))
 
 
-def labkit(*arguments, cwd=None, expect=0):
-    """Run the command as a user would."""
-    done = subprocess.run(
-        [sys.executable, "-m", "labkit", *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
-    assert done.returncode == expect, done.stdout + done.stderr
-    return done
+@dataclasses.dataclass
+class Checkout:
+    """Runs the labkit in `root` as a user would, from the folder `work`."""
+
+    root: Path
+    work: Path
+
+    def start(self, *arguments, module="labkit", **variables):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        return subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, arguments)],
+            cwd=self.work,
+            env={**os.environ, "PYTHONPATH": str(self.root), "PATH": path, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+        )
+
+    def run(self, *arguments, expect=0, **options):
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=1200)
+        assert process.returncode == expect, stdout + stderr
+        return subprocess.CompletedProcess(arguments, expect, stdout, stderr)
+
+    def runs(self, *arguments):
+        return json.loads(self.run(*arguments, "--json").stdout)["runs"]
+
+
+def labkit(*arguments, cwd=None, **options):
+    return Checkout(ROOT, cwd).run(*arguments, **options)
 
 
 def train(lab, settings, out, seed=0, control=None, expect="done"):

@@ -1,6 +1,7 @@
 """Which groups are compared, and what may be said of each difference."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
@@ -33,16 +34,17 @@ def compute_findings(
     """See `Report.findings`. All verdicts together are wrong at most 5% of the time."""
     if along is None and len(results.info.arms) == 1 and len(results.axes) == 1:
         along = results.axes[0]
+    scores = functools.cache(_scores)
     findings = [
         Finding(
-            group, *names, metric, paired_difference(*(_scores(g, metric) for g in (group, other)))
+            group, *names, metric, paired_difference(scores(group, metric), scores(other, metric))
         )
         for metric in metrics
         for group, other, names in (*_arm_pairs(results, against), *_grid_pairs(results, along))
     ]
     for label, other_metric in (against_metrics or {}).items():
         for group in results.groups if metrics else ():
-            difference = paired_difference(_scores(group, metrics[0]), _scores(group, other_metric))
+            difference = paired_difference(scores(group, metrics[0]), scores(group, other_metric))
             where = point_text(group.point)
             findings.append(Finding(group, group.arm, label, where, metrics[0], difference))
     findings = [finding for finding in findings if finding.difference.seeds]

@@ -13,14 +13,15 @@ from labkit.reports.results import Results
 from labkit.reports.tables import latex, summary_frame
 from labkit.reports.text import counted, number
 
-#: Set in the kernel of a notebook that a batch executes, to a token that the last cell hands back.
-BATCH_VARIABLE = "LABKIT_BATCH"
+#: Set in the kernel of a notebook that a batch executes, to a file that the last cell creates.
+RECEIPT_VARIABLE = "LABKIT_RECEIPT"
 _CARD = "report.json"
 _MOST_IN_HEADLINE = 6
 
 
-def in_batch() -> str | None:
-    return os.environ.get(BATCH_VARIABLE)
+def batch_receipt() -> Path | None:
+    """None unless a batch is executing this notebook."""
+    return Path(os.environ[RECEIPT_VARIABLE]) if RECEIPT_VARIABLE in os.environ else None
 
 
 def templates() -> jinja2.Environment:
@@ -60,7 +61,7 @@ def read_card(results: Results) -> dict[str, Any]:
 def update_card(results: Results, **changes: Any) -> None:
     card = read_card(results) | changes | {"updated": time.strftime("%Y-%m-%d %H:%M")}
     write_json(results.info.folder / _CARD, card)
-    _write_index(results.info.out)
+    write_index(results.info.out)
 
 
 def _headline(results: Results) -> str:
@@ -78,7 +79,7 @@ def _headline(results: Results) -> str:
     return f"{metric.label}: {listed}."
 
 
-def _write_index(out: Path) -> None:
+def write_index(out: Path) -> None:
     cards = [
         card | {"folder": file.parent.relative_to(out).as_posix()}
         for file in sorted(out.glob(f"reports/*/*/{_CARD}"))

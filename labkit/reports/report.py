@@ -130,8 +130,8 @@ class Report:
         """The command, hardware and versions. It ends the report, and raises if a run failed."""
         results = self._results
         self.show(Code(_command(results.info.parameters)), Bullets(_provenance(results)))
-        if token := folder.in_batch():
-            folder.update_card(results, finished_by=token)
+        if receipt := folder.batch_receipt():
+            receipt.touch()
         elif results.state == "failed":  # or plain papermill would exit 0
             raise RuntimeError("Some runs failed. The top of the report lists them.")
 

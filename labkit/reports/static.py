@@ -245,7 +245,7 @@ class _Panel:
         stops = [(place, _colour(colour)) for place, colour in trace.get("colorscale", ())]
         colours = LinearSegmentedColormap.from_list("", stops) if stops else None
         mesh = self._axes.pcolormesh(
-            x, y, z, cmap=colours, vmin=trace.get("zmin"), vmax=trace.get("zmax")
+            _edges(x), _edges(y), z, cmap=colours, vmin=trace.get("zmin"), vmax=trace.get("zmax")
         )
         if trace.get("showscale", True):
             label = trace.get("colorbar", {}).get("title", {}).get("text", "")
@@ -259,6 +259,13 @@ class _Panel:
             color=_colour(trace.get("marker", {}).get("color")),
             alpha=trace.get("opacity"),
         )
+
+
+def _edges(centres: np.ndarray) -> np.ndarray:
+    halves = np.diff(centres) / 2 if len(centres) > 1 else np.array([0.5])
+    return np.append(
+        centres - np.append(halves[0], halves)[: len(centres)], centres[-1] + halves[-1]
+    )
 
 
 def _draw_shape(axes: Any, shape: Spec, scale: float) -> None:

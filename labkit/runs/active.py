@@ -128,7 +128,10 @@ class Run:
         if self._holders is None:
             raise RuntimeError("Call run.resume() before run.checkpoint().")
         step, total = int(step), int(total)
+        first_report = self._record.fields["total"] is None
         self._record.fields.update(step=step, total=total)
+        if first_report:
+            self._record.write()
         self._control.on_progress(step, total)
         if self._scalars:
             self._scalars.flush()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.files import write_json
+from labkit.runs.checkpoints import Checkpoints
 from labkit.runs.lease import Lease
 from labkit.runs.provenance import code_digest, cpu_name, package_versions
 from labkit.runs.spec import RunSpec
@@ -23,9 +24,10 @@ class Record:
         self._folder = spec.folder(out)
         self._clock, self._cpu_clock = time.monotonic(), time.process_time()
         earlier = read_record(self._folder)
-        self.fields = _first_record(spec, out, labels) | earlier
-        if not self.fields["step"]:  # nothing of an earlier attempt is used
-            self.fields |= {"code": [], "needs": _needs(spec, out)}
+        first = _first_record(spec, out, labels)
+        self.fields = first | earlier
+        if not any(Checkpoints(self._folder).newest_first()):  # it starts from nothing
+            self.fields |= {key: first[key] for key in ("step", "code", "needs", "warnings")}
         if (code := code_digest(spec.lab)) not in self.fields["code"]:
             self.fields["code"].append(code)
         self.fields |= {"state": "running", "error": None, "attempts": self.fields["attempts"] + 1}

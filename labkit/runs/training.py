@@ -66,8 +66,9 @@ def _attempt(spec: RunSpec, out: Path, lease: Lease, control: Control) -> State:
     print(f"{record.fields['updated']} Attempt {record.fields['attempts']} at {spec.id}.")
     torch.set_num_threads(spec.settings.threads)
     seed_everything(spec.seed)
+    run = Run(spec, out, record, control)
     try:
-        with contextlib.closing(Run(spec, out, record, control)) as run:
+        with contextlib.closing(run):
             metrics = _checked(spec.lab.train(run))
             run.write_logs()
         record.write(state="done", metrics=metrics)
@@ -77,6 +78,8 @@ def _attempt(spec: RunSpec, out: Path, lease: Lease, control: Control) -> State:
         raise
     except (Exception, SystemExit) as error:
         traceback.print_exc()
+        with contextlib.suppress(OSError):
+            run.write_logs()  # the rows that led up to it; a resume cuts them off again
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         record.write(state="failed", error=f"{kind}{error}")
     print(f"{record.fields['updated']} The run is {record.fields['state']}.")

@@ -1,8 +1,8 @@
 """A batch: the runs of many studies, then each study's notebook and report."""
 
 import dataclasses
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from labkit.reports import folder
 from labkit.reports.results import Results
 from labkit.studies import catalog
 from labkit.studies.cells import file_params
+from labkit.studies.controls import available_cores
 from labkit.studies.params import Params
 from labkit.studies.plan import Plan, make_plan
-from labkit.studies.request import Request, target_params
+from labkit.studies.request import DEFAULT_OUT, Request, target_params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,33 +52,37 @@ def _target(name: str, options: Params) -> Target:
     return Target(make_plan(Request.of(*layers, options)), notebook)
 
 
-def render(target: Target) -> tuple[Results, str | None]:
-    """Execute the notebook over the runs that exist. Returns the notebook's error too, if any."""
+def render_all(targets: Sequence[Target], jobs: int | None) -> Iterator[tuple[Results, str | None]]:
+    """Execute each notebook over the runs that exist. Yields its results, and its error if any."""
+    distinct = {target.plan.results().info.folder: target for target in targets}
+    # Off the main thread nbclient leaves signals alone, so Ctrl-C still ends the batch.
+    pool = ThreadPoolExecutor(jobs or available_cores())
+    try:
+        yield from pool.map(_render, distinct.values())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for out in {target.plan.request.out for target in targets}:
+        folder.write_index(out)
+
+
+def _render(target: Target) -> tuple[Results, str | None]:
     from labkit.reports.page import write_report
     from labkit.studies.execute import execute_notebook
 
     results = target.plan.results()
     folder.write_tables(results)
-    request = target.plan.request
-    # Whatever the notebook's own cell gives is in the request already, so all of it is replaced.
-    cleared: dict[str, Any] = {
-        "params": None,
-        "settings": {},
-        "arms": None,
-        "grid": None,
-        "seeds": None,
-    }
-    settings = {name: request.user_settings()[name] for name in _plain_settings(target.notebook)}
-    parameters = (
-        cleared | settings | request.as_parameters() | {"out": request.text("out") or "results"}
-    )
-    token = uuid.uuid4().hex
-    notebook, error = execute_notebook(target.notebook, parameters, {folder.BATCH_VARIABLE: token})
-    if not error and folder.read_card(results).get("finished_by") != token:
-        error = "the notebook ended before its last step, report.reproduce()"
+    notebook, error = execute_notebook(target.notebook, _parameters(target))
     write_report(results, notebook, error)
     return results, error
 
 
-def _plain_settings(notebook: Path) -> list[str]:
-    return list(file_params(notebook)[-1].values["settings"])
+def _parameters(target: Target) -> dict[str, Any]:
+    """The request already holds whatever the notebook's own cell gives, so this replaces it all."""
+    request = target.plan.request
+    plain_settings = file_params(target.notebook)[-1].values["settings"]
+    return {
+        **dict.fromkeys(("params", "settings", "arms", "grid", "seeds")),
+        **{name: request.user_settings()[name] for name in plain_settings},
+        **request.as_parameters(),
+        "out": request.text("out") or DEFAULT_OUT,
+    }

@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,20 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
+from labkit.reports.folder import RECEIPT_VARIABLE
 from labkit.studies.pool import child_environment
 
 
 def execute_notebook(
-    path: Path, parameters: Mapping[str, Any], environment: Mapping[str, str]
+    path: Path, parameters: Mapping[str, Any]
 ) -> tuple[nbformat.NotebookNode, str | None]:
     """The executed notebook, as far as it got, and the error that stopped it, if one did."""
     # A short private folder: socket paths are limited, and papermill formats braces in paths.
-    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
         logging.getLogger("papermill").setLevel(logging.ERROR)  # `notes` is no unknown parameter
         source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
         source.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+        receipt = Path(scratch, "finished")
         error = None
         try:
             papermill.execute_notebook(
@@ -39,12 +39,14 @@ def execute_notebook(
                 progress_bar=False,
                 request_save_on_cell_execute=False,
                 start_timeout=300,
-                kernel_manager_class=_kernel_manager(scratch, environment),
+                kernel_manager_class=_kernel_manager(scratch, {RECEIPT_VARIABLE: str(receipt)}),
             )
         except papermill.PapermillExecutionError as failure:
             error = f"{failure.ename}: {failure.evalue}"
         except DeadKernelError:
             error = "the notebook's kernel died"
+        if not error and not receipt.exists():  # papermill counts sys.exit() as a success
+            error = "the notebook ended before its last step, report.reproduce()"
         notebook = nbformat.read(executed if executed.exists() else source, as_version=4)
     notebook.metadata.pop("papermill", None)  # it holds paths of this machine
     return notebook, error

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from labkit.reports.folder import in_batch, write_tables
+from labkit.reports.folder import batch_receipt, write_tables
 from labkit.reports.results import Results
 from labkit.studies.cells import kernel_params
 from labkit.studies.controls import Controls
@@ -65,7 +65,7 @@ class Study:
         """
         controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast)
         # A batch trains first, and then executes the notebook only to report.
-        interrupted = not in_batch() and train_missing([self._plan], controls).interrupted
+        interrupted = not batch_receipt() and train_missing([self._plan], controls).interrupted
         results = self.results()
         write_tables(results)
         if not in_notebook():

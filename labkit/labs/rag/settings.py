@@ -56,10 +56,10 @@ class RewardSettings(SettingsGroup):
     reward_mode: Literal["A", "B", "C"] = setting(
         "A", "A: EM + 0.5 F1 - 0.05 latency. B: 0.5 EM + F1 - 0.05 latency. C: F1."
     )
-    cost_per_call: float = setting(0.02, "Seconds charged for any answer.", ge=0)
-    cost_per_prompt_token: float = setting(0.00075, "Seconds charged per prompt token.", ge=0)
-    cost_per_new_token: float = setting(0.02, "Seconds charged per generated token.", ge=0)
-    cost_per_reranked_passage: float = setting(0.027, "Seconds charged per passage reranked.", ge=0)
+    cost_per_call: float = setting(0.0, "Seconds charged for any answer.", ge=0)
+    cost_per_prompt_token: float = setting(0.0011, "Seconds charged per prompt token.", ge=0)
+    cost_per_new_token: float = setting(0.043, "Seconds charged per generated token.", ge=0)
+    cost_per_reranked_passage: float = setting(0.032, "Seconds charged per passage reranked.", ge=0)
 
 
 class FixedSettings(SettingsGroup):

@@ -1,0 +1,175 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from support import labkit, shared_file
+
+from labkit import InputError
+from labkit.datasets import read_hotpotqa, records
+from labkit.datasets.fictional_qa import fictional_questions
+from labkit.labs.rag import Settings, check
+from labkit.labs.rag.questions import load_questions
+from labkit.labs.rag.retrieval import Bm25, pool_passages
+
+
+def official(count, **extra):
+    return [
+        {
+            "_id": q.id,
+            "question": q.question,
+            "answer": q.answer,
+            "context": [[p.title, list(p.sentences)] for p in q.context],
+            "supporting_facts": [[title, 0] for title in sorted(q.gold_titles)],
+            **extra,
+        }
+        for q in fictional_questions(count)
+    ]
+
+
+def write_hub_parquet(path, rows):
+    def columns(pairs, *names):
+        return dict(zip(names, map(list, zip(*pairs, strict=True)), strict=True))
+
+    converted = [
+        {
+            "id": row["_id"],
+            "question": row["question"],
+            "answer": row["answer"],
+            "context": columns(row["context"], "title", "sentences"),
+            "supporting_facts": columns(row["supporting_facts"], "title", "sent_id"),
+        }
+        for row in rows
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(converted), path)
+
+
+def lines(rows, between="\n"):
+    return between.join(map(json.dumps, rows))
+
+
+def saved(tmp_path, rows, name="questions.json"):
+    (tmp_path / name).write_text(json.dumps(rows))
+    return str(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda rows: json.dumps(rows).encode(),
+        lambda rows: json.dumps(rows, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda rows: json.dumps(rows).encode("utf-16"),
+        lambda rows: f"\r\n{lines(rows, chr(13) + chr(10) * 2)}\n\n".encode(),
+        lambda rows: gzip.compress(lines(rows).encode()),
+    ],
+)
+@pytest.mark.parametrize("block", [7, 1 << 20])
+def test_files_read_alike_however_they_were_saved(tmp_path, monkeypatch, content, block):
+    monkeypatch.setattr(records, "_BLOCK", block)
+    (tmp_path / "data.txt").write_bytes(content(official(3)))
+    assert read_hotpotqa(tmp_path / "data.txt") == list(fictional_questions(3))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "the file is empty"),
+        (b"[]", "the file is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (json.dumps(official(2))[:-40].encode(), "cut off"),
+        (json.dumps(official(2))[:-1].encode(), "cut off"),
+        (gzip.compress(lines(official(9)).encode())[:-30], "cut off"),
+        (b"PAR1 and no more", "cut off"),
+        (lines(official(2)).encode() + b"\n{oops}", "line 3: not valid JSON"),
+        (lines([*official(1), {"question": "Why?"}]).encode(), r"2 \(line 2\): it has no 'answer'"),
+        (lines(official(1, context="words")).encode(), "record 1: 'context' should be a list"),
+        (b"[1]", "record 1: expected an object"),
+        ('{"question": "é"}'.encode("cp1252"), "not UTF-8"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_file_gets_its_cause_and_place(tmp_path, content, message):
+    (tmp_path / "bad.json").write_bytes(content)
+    with pytest.raises(InputError, match=rf"bad\.json.*{message}"):
+        read_hotpotqa(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    "name", ["hf_export.jsonl", "hf_export.parquet", "ircot.jsonl", "flashrag_converted.jsonl"]
+)
+def test_other_peoples_layouts(name):
+    questions = read_hotpotqa(shared_file(f"data/hotpotqa/shapes/{name}"))
+    assert len(questions) == 10
+    assert all(len(q.gold_titles) == 2 and not q.lacks_gold and q.answer for q in questions)
+
+
+def test_missing_gold_paragraphs_get_a_warning(tmp_path):
+    dataset = saved(tmp_path, official(5) + official(6, context=[])[5:])
+    (warning,) = check(Settings(method="outcomes", dataset=dataset, sample=4, eval_episodes=2))
+    assert warning.startswith("1 of 6 questions lack a gold paragraph")
+
+
+def test_the_split_ignores_order_and_never_shares_a_question(tmp_path):
+    rows = official(30)
+    repeated = [row | {"_id": "again", "question": row["question"].upper()} for row in rows]
+    sizes = {"sample": 20, "eval_episodes": 10}
+    one = load_questions(Settings(dataset=saved(tmp_path, rows), **sizes))
+    other = load_questions(Settings(dataset=saved(tmp_path, rows[::-1] + repeated, "b"), **sizes))
+    assert one == other
+    assert len({question.id for question in one.all}) == 30
+
+
+def test_marked_splits_and_a_separate_file_are_kept_apart(tmp_path):
+    rows = [row | {"split": "dev" if n < 4 else "train"} for n, row in enumerate(official(12))]
+    dev = {row["_id"] for row in rows[:4]}
+    marked = Settings(dataset=saved(tmp_path, rows), sample=8, eval_episodes=4)
+    two_files = marked.replace(
+        dataset=saved(tmp_path, official(12), "all"),
+        eval_dataset=saved(tmp_path, official(4), "dev"),
+    )
+    for settings in (marked, two_files):
+        chosen = load_questions(settings)
+        assert {q.id for q in chosen.held_out} == dev
+        assert not {q.id for q in chosen.train} & dev
+        with pytest.raises(InputError, match=r"sample is 9, but .* has only 8"):
+            load_questions(settings.replace(sample=9))
+        with pytest.raises(InputError, match=r"eval_episodes is 5, but .* has only 4"):
+            load_questions(settings.replace(eval_episodes=5))
+
+
+def test_the_hub_gives_train_questions_to_train_on_and_dev_ones_to_hold_out(tmp_path):
+    """Through the hub's real client, reading a cache that is laid out like the data set."""
+    cached, commit = tmp_path / "datasets--hotpotqa--hotpot_qa", "a" * 40
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text(commit)
+    folder = cached / "snapshots" / commit / "distractor"
+    folder.mkdir(parents=True)
+    rows = official(9)
+    parts = ("train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-00001")
+    for n, part in enumerate(parts):
+        write_hub_parquet(folder / f"{part}.parquet", rows[3 * n : 3 * n + 3])
+    (tmp_path / "show.py").write_text(
+        "from labkit.labs.rag import Settings, load_questions\n"
+        "chosen = load_questions(Settings(dataset='hotpotqa', sample=6, eval_episodes=3))\n"
+        "print(*sorted(q.id[-1] for q in chosen.held_out), len(chosen.train), chosen.hub_revision)"
+    )
+    done = labkit(module="show", cwd=tmp_path, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert done.stdout.split() == ["6", "7", "8", "6", commit]
+
+
+def test_bm25_finds_real_gold_paragraphs():
+    questions = read_hotpotqa(shared_file("data/hotpotqa/hotpot_real.json"))[:300]
+    index = Bm25(pool_passages(questions, "paragraphs"))
+    found = [
+        len(q.gold_titles & {p.title for p in index.search(q.question, 10)[0]}) for q in questions
+    ]
+    assert sum(found) / (2 * len(questions)) > 0.8
+
+
+@pytest.mark.parametrize("query", ["", "the of", "zzzz"])
+def test_a_query_that_matches_nothing_still_gets_passages(query):
+    passages = pool_passages(fictional_questions(1), "sentences")
+    found, scores = Bm25(passages).search(query, 50)
+    assert found == passages
+    assert not scores.any()
