@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from labkit.datasets.records import read_records
+from labkit.datasets.records import first_field, read_records
 from labkit.errors import InputError
 from labkit.files import value_digest
 
@@ -42,17 +42,14 @@ def read_hotpotqa(path: str | os.PathLike[str]) -> list[Question]:
 
 
 def stream_hotpotqa(path: Path) -> Iterator[Question]:
-    for place, record in read_records(path):
-        if not isinstance(record, Mapping):
-            raise InputError(f"{place}: expected an object with a question, answer and context.")
-        fields = {str(key).strip().lower(): value for key, value in record.items()}
+    for place, fields in read_records(path):
         if isinstance(fields.get("metadata"), Mapping):
             fields = {**fields["metadata"], **fields}
         yield _question(fields, place)
 
 
 def _question(fields: Mapping[str, Any], place: str) -> Question:
-    text = _first(fields, "question", "question_text")
+    text = first_field(fields, "question", "question_text")
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"{place}: it has no 'question'. Its keys are: {', '.join(fields)}.")
     answer = _answer(fields)
@@ -61,7 +58,7 @@ def _question(fields: Mapping[str, Any], place: str) -> Question:
             f"{place}: it has no 'answer'. HotpotQA's test files have none, so they cannot be "
             "scored; use a train or dev file."
         )
-    if _first(fields, "context", "contexts") is None:
+    if first_field(fields, "context", "contexts") is None:
         raise InputError(f"{place}: it has no 'context', so there is nothing to retrieve from.")
     try:
         context, gold_titles = _context(fields)
@@ -70,7 +67,7 @@ def _question(fields: Mapping[str, Any], place: str) -> Question:
             f"{place}: 'context' should be a list of [title, sentences], "
             "and 'supporting_facts' a list of [title, sentence number]."
         ) from None
-    identifier = _first(fields, "_id", "id", "question_id")
+    identifier = first_field(fields, "_id", "id", "question_id")
     return Question(
         id=value_digest(text.strip())[:24] if identifier is None else str(identifier),
         question=text.strip(),
@@ -81,12 +78,8 @@ def _question(fields: Mapping[str, Any], place: str) -> Question:
     )
 
 
-def _first(fields: Mapping[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
-
-
 def _answer(fields: Mapping[str, Any]) -> str:
-    answer = _first(fields, "answer", "golden_answers", "answers_objects")
+    answer = first_field(fields, "answer", "golden_answers", "answers_objects")
     while answer and isinstance(answer, list | Mapping):
         answer = answer[0] if isinstance(answer, list) else answer.get("spans")
     if isinstance(answer, bool):

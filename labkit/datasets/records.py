@@ -1,14 +1,15 @@
-"""Streaming records from JSON, JSON Lines or Parquet, gzipped or not, whatever the extension."""
+"""Streaming records from JSON, JSON Lines, Parquet or CSV, gzipped or not, by any extension."""
 
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from labkit.datasets.tables import table_records
 from labkit.errors import InputError
 from labkit.files import text_encoding
 
@@ -18,13 +19,19 @@ _LARGEST_RECORD = 64 * _BLOCK
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield (place, record), where the place names the file and the record for error messages."""
+def read_records(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield (place, record), where the place names the file and the record for error messages.
+
+    Keys are in lower case. Given `columns`, by which its header is found, it may be a CSV table.
+    """
     count = 0
     try:
         with _open_bytes(path) as file:
-            for count, (line, record) in enumerate(_records(file, path), start=1):
-                yield f"{path}, record {count}" + (f" (line {line})" if line > 1 else ""), record
+            for count, (line, record) in enumerate(_records(file, path, columns), start=1):
+                place = f"{path}, record {count}" + (f" (line {line})" if line > 1 else "")
+                if not isinstance(record, Mapping):
+                    raise InputError(f"{place}: expected an object with named fields.")
+                yield place, {str(key).strip().lower(): value for key, value in record.items()}
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text, JSON or Parquet. Save it as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -35,14 +42,19 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{path}: the file is empty: it holds no records.")
 
 
+def first_field(record: Mapping[str, Any], *names: str) -> Any:
+    """The value under the first of `names` that has one, or None."""
+    return next((record[name] for name in names if record.get(name) is not None), None)
+
+
 def _open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     return gzip.open(path) if zipped else path.open("rb")
 
 
-def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:
-    start = file.read(64)
+def _records(file: IO[bytes], path: Path, columns: Collection[str]) -> Iterator[tuple[int, Any]]:
+    start = file.read(4096)
     file.seek(0)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(
@@ -50,7 +62,13 @@ def _records(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:
         )
     if start.startswith(b"PAR1"):
         return _parquet_records(file, path)
-    return _json_records(io.TextIOWrapper(file, encoding=text_encoding(start)), path)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path}: this is a workbook or a zip. Save it as CSV, or unpack it.")
+    encoding = text_encoding(start)
+    text = io.TextIOWrapper(file, encoding=encoding)
+    if columns and start.decode(encoding, "ignore").lstrip()[:1] not in ("", "[", "{"):
+        return table_records(text, path, columns)
+    return _json_records(text, path)
 
 
 def _parquet_records(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:

@@ -1,0 +1,148 @@
+"""WebShop's products and shopping goals (Yao et al., arXiv 2207.01206), and a generated sample."""
+
+import dataclasses
+import itertools
+import math
+import random
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from labkit.datasets.records import first_field, read_records
+from labkit.errors import InputError
+
+SAMPLE_KINDS = (
+    *("mug", "lamp", "scarf", "backpack", "blanket", "kettle", "wallet", "umbrella", "apron"),
+    *("basket", "cushion", "jacket", "notebook", "rug", "stool", "towel"),
+)
+SAMPLE_ATTRIBUTES = (
+    *("lightweight", "durable", "handmade", "recycled", "compact", "washable", "vintage"),
+    "waterproof",
+)
+SAMPLE_COLOURS = ("red", "green", "blue", "black")
+_PRICE_CEILINGS = range(10, 1000, 10)
+_UNKNOWN_PRICE = 100.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Product:
+    asin: str
+    name: str
+    price: float
+    query: str = ""  # the search that it was collected by
+    categories: tuple[str, ...] = ()
+    description: str = ""
+    features: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
+    options: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    product: Product
+    instruction: str
+    attributes: tuple[str, ...]
+    options: tuple[tuple[str, str], ...]
+    price_ceiling: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalogue:
+    products: Sequence[Product]
+    goals: Sequence[Goal]
+
+
+def read_webshop(products_file: Path, instructions_file: Path) -> Catalogue:
+    """From items_shuffle_1000.json, raw or as WebShop's loader leaves it, and items_ins_v2."""
+    notes: dict[str, Any] = {}
+    for place, record in read_records(instructions_file):
+        if not all(isinstance(note, Mapping) for note in record.values()):
+            raise InputError(f"{place}: expected each product's asin, with its instruction.")
+        notes |= record
+    products: dict[str, Product] = {}
+    goals: list[Goal] = []
+    for place, record in read_records(products_file):
+        asin, name = str(record.get("asin") or "").strip(), first_field(record, "name", "title")
+        if not asin or not isinstance(name, str):
+            raise InputError(f"{place}: it needs 'asin' and 'name', but has: {', '.join(record)}.")
+        if asin in products:
+            continue
+        note = notes.get(asin.lower(), {})
+        try:
+            products[asin] = _product(asin, name, record, note)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(
+                f"{place}: its pricing or options are not in WebShop's form."
+            ) from None
+        if note.get("instruction"):
+            wanted = _texts(note.get("instruction_attributes"))
+            goals += _goals(products[asin], str(note["instruction"]), wanted)
+    if not goals:
+        raise InputError(
+            f"{instructions_file}: no instruction is for a product in {products_file}."
+        )
+    return Catalogue(list(products.values()), goals)
+
+
+def generated_catalogue() -> Catalogue:
+    """Each kind of product with each pair of attributes, in four colours: 1,792 goals."""
+    products, goals = [], []
+    pairs = itertools.combinations(SAMPLE_ATTRIBUTES, 2)
+    for number, (kind, wanted) in enumerate(itertools.product(SAMPLE_KINDS, pairs)):
+        product = Product(
+            asin=f"S{number:04}",
+            name=f"{' '.join(wanted)} {kind}".capitalize(),
+            price=random.Random(number).randrange(500, 6000) / 100,
+            query=kind,
+            description=f"This {kind} is {' and '.join(wanted)}.",
+            attributes=wanted,
+            options={"color": SAMPLE_COLOURS},
+        )
+        products.append(product)
+        goals += _goals(product, f"Find me a {', '.join(wanted)} {kind}", wanted)
+    return Catalogue(products, goals)
+
+
+def _product(asin: str, name: str, record: Mapping[str, Any], note: Mapping[str, Any]) -> Product:
+    prices = record.get("pricing") or []
+    if isinstance(prices, str | int | float):  # "$1,299.00", or "$10.99$14.99" for a range
+        prices = re.findall(r"[0-9]+(?:\.[0-9]+)?", str(prices).replace(",", ""))
+    prices = [float(price) for price in prices[:2]] or [_UNKNOWN_PRICE]
+    options = (first_field(record, "options", "customization_options") or {}).items()
+    return Product(
+        asin=asin,
+        name=name.strip(),
+        price=round(random.Random(f"price {asin}").uniform(prices[0], prices[-1]), 2),
+        query=str(record.get("query") or "").strip().lower(),
+        categories=_texts(str(record.get("product_category") or "").split("›")),
+        description=str(first_field(record, "description", "full_description") or ""),
+        features=_texts(first_field(record, "bulletpoints", "small_description")),
+        attributes=_texts(note.get("attributes")),
+        options={key.lower(): tuple(map(_option, values)) for key, values in options if values},
+    )
+
+
+def _option(value: Any) -> str:
+    text = value["value"].replace("/", " | ") if isinstance(value, Mapping) else str(value)
+    return text.strip().lower()
+
+
+def _texts(values: Any) -> tuple[str, ...]:
+    listed = values if isinstance(values, list) else [values]
+    return tuple(text for value in listed if (text := str(value or "").strip()))
+
+
+def _goals(product: Product, instruction: str, attributes: tuple[str, ...]) -> Iterator[Goal]:
+    """One for each way to choose the product's options, under a ceiling a little over its price."""
+    above = [ceiling for ceiling in _PRICE_CEILINGS if ceiling > product.price][:4]
+    ceiling, price_text = math.inf, ""
+    if len(above) >= 2:
+        ceiling = max(random.Random(f"ceiling {product.asin}").sample(above, 2))
+        price_text = f", and price lower than {ceiling:.2f} dollars"
+    names = sorted(product.options)
+    for values in itertools.product(*(product.options[name] for name in names)):
+        options = tuple(zip(names, values, strict=True))
+        wanted = ", and ".join(f"{name}: {value}" for name, value in options)
+        text = instruction + f" with {wanted}" * bool(options) + price_text
+        yield Goal(product, text, attributes, options, ceiling)

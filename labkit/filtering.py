@@ -1,0 +1,154 @@
+"""Reward-variance rollout filtering (RAGEN-2, arXiv 2604.06268), as pure functions on arrays.
+
+A group is the episodes of one prompt. If they all score alike, the group adds regulariser gradient
+but no task gradient, so a trainer may drop it before computing advantages.
+"""
+
+import dataclasses
+import math
+import typing
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from labkit.errors import InputError, suggestion
+
+__all__ = ["Selection", "group_scores", "loss_scale", "select_groups"]
+
+Strategy = Literal["top_p", "top_k", "top_k_abs", "min_p"]
+Mode = Literal["softmax", "linear"]
+Order = Literal["largest", "smallest"]
+Score = Literal["std", "variance", "mean", "sum", "length", "entropy", "entropy_std"]
+Scaling = Literal["none", "linear", "sqrt"]
+
+_ZERO = 1e-10
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    kept: list[int]  # group numbers, ascending
+    kept_ratio: float
+    scores: list[float]  # of every group
+
+
+def select_groups(
+    rewards: ArrayLike,
+    value: float = 0.9,
+    *,
+    strategy: Strategy = "top_p",
+    mode: Mode = "softmax",
+    score: Score = "std",
+    order: Order = "largest",
+    include_zero: bool = True,
+    epsilon: float = 0.01,
+    lengths: ArrayLike | None = None,
+    entropies: ArrayLike | None = None,
+) -> Selection:
+    """Choose among the rows of `rewards`, which is groups x episodes. Ties go to the lower row.
+
+    top_p: the fewest best groups whose weight reaches `value`; 1 keeps every eligible group.
+        Weights are softmax(score), or in linear mode the scores, whose target is lowered by
+        `epsilon`. The paper's own rule is mode="linear", score="variance", epsilon=0.
+    top_k: the best floor(value x groups), and at least one. top_k_abs: the best `value`.
+    min_p: those that score at least `value` times the best.
+    include_zero: False makes groups that score zero ineligible. Then none may be kept.
+    """
+    _require("mode", mode, Mode)
+    _require("order", order, Order)
+    check_value(value, strategy)
+    scores = group_scores(rewards, score, lengths=lengths, entropies=entropies)
+    eligible = np.flatnonzero(include_zero | (np.abs(scores) > _ZERO))
+    sign = 1.0 if order == "largest" else -1.0
+    ranked = eligible[np.argsort(-sign * scores[eligible], kind="stable")]
+    if not len(ranked) or (strategy == "top_p" and value == 1):
+        count = len(ranked)
+    elif strategy == "top_p" and mode == "softmax":
+        count = _softmax_count(sign * scores[ranked], value)
+    elif strategy == "top_p":
+        count = _linear_count(scores[ranked], value, epsilon)
+    elif strategy == "min_p":
+        best = scores[ranked[0]]
+        threshold = best * value if order == "largest" else best / value
+        count = int((sign * (scores[ranked] - threshold) >= -_ZERO).sum())
+    else:  # 0.29 x 100 is a hair under 29
+        count = max(int(value * len(scores) + 1e-9 if strategy == "top_k" else value), 1)
+    kept = sorted(ranked[:count].tolist())
+    return Selection(kept, len(kept) / len(scores), scores.tolist())
+
+
+def group_scores(
+    rewards: ArrayLike,
+    score: Score = "std",
+    *,
+    lengths: ArrayLike | None = None,
+    entropies: ArrayLike | None = None,
+) -> np.ndarray:
+    """One score for each row. Deviations and variances are the sample's, with divisor n - 1.
+
+    `lengths` and `entropies` have the shape of `rewards`, for the scores of those names.
+    """
+    _require("score", score, Score)
+    table = _table("rewards", rewards)
+    if score in ("length", "entropy", "entropy_std"):
+        name, given = ("lengths", lengths) if score == "length" else ("entropies", entropies)
+        if given is None:
+            raise InputError(f"The score '{score}' needs {name}.")
+        shape, table = table.shape, _table(name, given)
+        if table.shape != shape:
+            raise InputError(f"{name} has the shape {table.shape}, but rewards has {shape}.")
+    table = np.sort(table, axis=1)  # so that rounding can't break a tie between equal groups
+    if score in ("std", "variance", "entropy_std"):
+        variance = (table - table[:, :1]).var(axis=1, ddof=1)  # exactly zero for a constant row
+        return variance if score == "variance" else np.sqrt(variance)
+    return table.sum(axis=1) if score == "sum" else table.mean(axis=1)
+
+
+def loss_scale(kept_ratio: float, scaling: Scaling = "sqrt") -> float:
+    """What the kept groups' final advantages are multiplied by."""
+    _require("scaling", scaling, Scaling)
+    if not 0 <= kept_ratio <= 1:
+        raise InputError(f"kept_ratio must be from 0 to 1, but is {kept_ratio}.")
+    return {"none": 1.0, "linear": kept_ratio, "sqrt": math.sqrt(kept_ratio)}[scaling]
+
+
+def check_value(value: float, strategy: Strategy) -> None:
+    _require("strategy", strategy, Strategy)
+    if strategy == "top_k_abs":
+        if not (value >= 1 and float(value).is_integer()):
+            raise InputError(f"top_k_abs takes a whole number of groups, not {value}.")
+    elif not 0 < value <= 1:
+        raise InputError(f"{strategy} takes a value above 0 and at most 1, not {value}.")
+
+
+def _softmax_count(logits: np.ndarray, value: float) -> int:
+    weights = np.exp(logits - logits[0])
+    return int(np.searchsorted(np.cumsum(weights) / weights.sum(), value - 1e-12)) + 1
+
+
+def _linear_count(scores: np.ndarray, value: float, epsilon: float) -> int:
+    target = value * scores.sum() - epsilon
+    count = int(np.argmax(np.cumsum(scores) >= target - 1e-12)) + 1
+    return count if target > 0 and (scores[:count] > 0).all() else 0
+
+
+def _table(name: str, values: ArrayLike) -> np.ndarray:
+    if hasattr(values, "tolist"):  # a tensor may be on a GPU, in bfloat16, or need a gradient
+        values = values.tolist()
+    try:
+        table = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, in groups of equal size.") from None
+    if table.ndim != 2 or not len(table):
+        raise InputError(f"{name} must be groups x episodes, but has the shape {table.shape}.")
+    if table.shape[1] < 2:
+        raise InputError(f"A group needs at least 2 episodes, but {name} has {table.shape[1]}.")
+    if not np.isfinite(table).all():
+        group = int(np.argmin(np.isfinite(table).all(axis=1)))
+        raise InputError(f"{name}: group {group} holds NaN or infinity.")
+    return table
+
+
+def _require(name: str, given: str, options: object) -> None:
+    if given not in (known := typing.get_args(options)):
+        raise InputError(f"There is no {name} '{given}'. {suggestion(given, known)}")
