@@ -10,16 +10,25 @@ _MODEL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "model*.safetensors")
 
 def model_folder(name: str, setting: str) -> Path:
     """The folder of a model, given as a folder or by its hub name. `setting` names it in errors."""
+    folder = _model_files(name, setting, _MODEL_FILES)
+    if not any(folder.glob("*.safetensors")):
+        folder = _model_files(name, setting, (*_MODEL_FILES, "pytorch_model*.bin"))
+    return folder
+
+
+def model_config(name: str, setting: str) -> Path:
+    """A model's config.json, without its weights."""
+    return _model_files(name, setting, ("config.json",)) / "config.json"
+
+
+def _model_files(name: str, setting: str, patterns: tuple[str, ...]) -> Path:
     local = Path(name).expanduser()
     if local.exists() or name.startswith((".", "/", "~")):
         if not (local / "config.json").is_file():
             raise InputError(f"{setting}: '{name}' is not a model's folder: it has no config.json.")
         return local
     advice = f"To use a local copy, set {setting} to its folder: --set {setting}=/path/to/model"
-    folder = _snapshot(name, "model", _MODEL_FILES, advice)
-    if not any(folder.glob("*.safetensors")):
-        folder = _snapshot(name, "model", (*_MODEL_FILES, "pytorch_model*.bin"), advice)
-    return folder
+    return _snapshot(name, "model", patterns, advice)
 
 
 def dataset_files(name: str, pattern: str, setting: str) -> list[Path]:
@@ -57,7 +66,10 @@ def _cause(error: BaseException) -> str:
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     status = getattr(response, "status_code", None)
     if status in (401, 403):
-        return f"HTTP {status}: check the name, or set HF_TOKEN if it is gated or private"
+        return (
+            f"HTTP {status}: check the name. If it is gated or private, accept its licence on its "
+            "page and set HF_TOKEN"
+        )
     if status:
         return f"HTTP {status}"
     if isinstance(error, ValueError):

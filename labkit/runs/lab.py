@@ -62,6 +62,10 @@ class Lab:
         """Download what the run will need, or raise InputError, before anything trains."""
         self._call("fetch", None, settings)
 
+    def fills_gpu(self, settings: RunSettings) -> bool:
+        """Whether the run wants a GPU to itself, where there is one."""
+        return self._call("fills_gpu", False, settings)
+
     def load_policy(self, run: Any) -> Any:
         if not hasattr(self.module, "load_policy"):
             raise NotImplementedError(f"The lab '{self.name}' has no policy to load.")

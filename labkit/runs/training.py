@@ -1,6 +1,7 @@
 """Training one run in this process, from taking its lease to recording how it ended."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -32,6 +33,15 @@ def train_run(spec: RunSpec, out: Path, control: Control | None = None) -> State
                 return _attempt(spec, out, lease, control or Control())
     except LeaseError:
         return "running"
+    finally:
+        _release_memory()
+
+
+def _release_memory() -> None:
+    """The process goes on to other runs, and the GPU may go to another process."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def record_failure(spec: RunSpec, out: Path, error: str) -> None:

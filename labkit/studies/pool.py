@@ -33,14 +33,15 @@ def child_environment() -> dict[str, str]:
 class Worker:
     """Its messages arrive on `events`, followed by None once it has ended."""
 
-    def __init__(self, threads: int, events: Events) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, gpu: str | None, events: Events) -> None:
+        self.threads, self.gpu = threads, gpu
         self.job: Job | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         environment = {
             **os.environ,
             **child_environment(),
             **{f"{library}_NUM_THREADS": str(threads) for library in _THREAD_VARIABLES},
+            **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             "TOKENIZERS_PARALLELISM": "false",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "MPLBACKEND": "Agg",

@@ -1,4 +1,4 @@
-"""Training jobs on local workers: prerequisites first, no core used twice, stopping on request."""
+"""Training jobs on local workers: prerequisites first, no core or GPU used twice, and stopping."""
 
 import contextlib
 import queue
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from labkit.runs.gpus import find_gpus
 from labkit.runs.lease import is_held
 from labkit.runs.training import record_failure
 from labkit.studies.controls import Controls, available_cores
@@ -32,6 +33,8 @@ class Scheduler:
         self._controls = controls
         self._slots = controls.jobs or available_cores()
         self._cores = max(self._slots, available_cores())
+        self._want_gpu = {job.folder for job in jobs if job.spec.lab.fills_gpu(job.spec.settings)}
+        self._gpus = [gpu.name for gpu in find_gpus()] if self._want_gpu else []
         self._deadline = deadline
         self._progress = progress
         self._workers: list[Worker] = []
@@ -73,7 +76,8 @@ class Scheduler:
             worker.stop()
 
     def _start_ready_jobs(self) -> None:
-        ready: list[Job] = []
+        ready: list[tuple[Job, str | None]] = []
+        free_gpus = [gpu for gpu in self._gpus if all(w.gpu != gpu for w in self._busy())]
         for job in list(self._waiting.values()):
             if self._given_up.intersection(job.needs):
                 del self._waiting[job.folder]
@@ -81,29 +85,31 @@ class Scheduler:
                 self._progress.drop(job)
             elif self._not_done.intersection(job.needs):
                 continue
+            elif (wants_gpu := self._gpus and job.folder in self._want_gpu) and not free_gpus:
+                continue
             elif is_held(job.folder):
                 self._progress.held_elsewhere(job)
             else:
-                ready.append(job)
+                ready.append((job, free_gpus.pop(0) if wants_gpu else None))
                 if len(ready) > self._slots:
                     break
-        for job in ready:
+        for job, gpu in ready:
             busy, threads = self._busy(), job.spec.settings.threads
             in_use = sum(worker.threads for worker in busy)
             if busy and (len(busy) >= self._slots or in_use + threads > self._cores):
                 return
             # When everything else waits for this one job, it is offered the idle cores.
             alone = len(ready) == 1 and not busy
-            self._idle_worker(threads).start(job, max(threads, self._slots if alone else 1))
+            self._idle_worker(threads, gpu).start(job, max(threads, self._slots if alone else 1))
             del self._waiting[job.folder]
             self._progress.started(job)
 
-    def _idle_worker(self, threads: int) -> Worker:
+    def _idle_worker(self, threads: int, gpu: str | None) -> Worker:
         for worker in [worker for worker in self._workers if not worker.job]:
-            if worker.threads == threads:
+            if (worker.threads, worker.gpu) == (threads, gpu):
                 return worker
-            self._retire(worker)  # thread counts are fixed when a process starts
-        self._workers.append(Worker(threads, self._events))
+            self._retire(worker)  # both are fixed when a process starts
+        self._workers.append(Worker(threads, gpu, self._events))
         return self._workers[-1]
 
     def _retire(self, worker: Worker) -> None:
@@ -133,9 +139,8 @@ class Scheduler:
             self._not_done.discard(job.folder)
         else:
             self._given_up.add(job.folder)
-            self._retire(
-                worker
-            )  # what broke one run, such as a GPU's state, must not meet the next
+            # What broke one run, such as a GPU's state, must not meet the next.
+            self._retire(worker)
         if error:
             record_failure(job.spec, job.out, error)
         self.failures += state == "failed"

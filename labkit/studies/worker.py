@@ -5,7 +5,6 @@ It outlives a run so that torch is imported once. Messages are lines of JSON, bo
 
 import contextlib
 import faulthandler
-import gc
 import json
 import os
 import queue
@@ -78,7 +77,6 @@ def main() -> None:
     while order := inbox.get():
         control = Control(stop, channel.send_progress, **order["control"])
         channel.send(**_train(order, control))
-        gc.collect()
     sys.stdout.flush()
     os._exit(0)  # everything is on disk, and unloading torch takes a second
 

@@ -14,6 +14,7 @@ __all__ = [
     "Settings",
     "check",
     "fetch",
+    "fills_gpu",
     "load_policy",
     "needs",
     "reads",
@@ -48,6 +49,10 @@ def fetch(settings: Settings) -> None:
     if config.get("model_type") != "t5":
         raise InputError(f"reader: '{settings.reader}' is not a T5 model, such as flan-t5-small.")
     hub.model_folder(settings.reranker, "reranker")
+
+
+def fills_gpu(settings: Settings) -> bool:
+    return settings.method == "outcomes" and settings.device != "cpu"
 
 
 def train(run: Run) -> dict[str, float]:
