@@ -1,0 +1,64 @@
+"""The game's presets, its actions, and the layout of a board.
+
+A board is one row of integers: each player's cell (row-major; `cells` once it has left), the steps
+played, the step at which the game ends, and then what lies on each cell.
+"""
+
+import dataclasses
+
+from labkit.errors import InputError, suggestion
+
+PLAYERS = 4
+ACTIONS = 7
+UP, DOWN, LEFT, RIGHT, STAY, HUNT_STAG, HUNT_HARE = range(ACTIONS)
+EMPTY, STAG, HARE = range(3)
+TIME, DEADLINE, PREY = PLAYERS, PLAYERS + 1, PLAYERS + 2  # columns of a board
+PLANES = PLAYERS + 3  # the players from the observer on, obstacles (always empty), stags, hares
+
+SCRIPTS = ("ns", "nh", "random", "patient")
+NS, NH, RANDOM, PATIENT = range(len(SCRIPTS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    grid: int = 4
+    stags: int = 1
+    hares: int = 4
+    max_steps: int = 35
+    steps_after_first_catch: int | None = None
+    stag_reward: float = 10.0
+    hare_reward: float = 1.0
+
+    def __post_init__(self) -> None:
+        least = {"grid": 2, "stags": 0, "hares": 0, "max_steps": 1}
+        if self.steps_after_first_catch is not None:
+            least["steps_after_first_catch"] = 0
+        for name, floor in least.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < floor:
+                raise InputError(f"{name}: expected a whole number from {floor}, not {value!r}.")
+        if self.stags + self.hares > self.cells:
+            raise InputError(f"{self.stags + self.hares} prey don't fit on {self.cells} cells.")
+
+    @property
+    def cells(self) -> int:
+        return self.grid**2
+
+    @property
+    def observation_size(self) -> int:
+        return PLANES * self.cells + 1
+
+
+PRESETS = {
+    "default": Rules(),
+    "hop_4h1s": Rules(grid=8, max_steps=30),
+    "hop_4h2s": Rules(grid=8, stags=2, max_steps=30, steps_after_first_catch=5),
+}
+
+
+def rules_of(preset: str | Rules) -> Rules:
+    if isinstance(preset, Rules):
+        return preset
+    if preset not in PRESETS:
+        raise InputError(f"There is no preset '{preset}'. {suggestion(preset, PRESETS)}")
+    return PRESETS[preset]

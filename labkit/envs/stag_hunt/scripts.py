@@ -1,0 +1,134 @@
+"""The scripted players.
+
+ns and nh walk to the nearest stag or hare and hunt it, and act as random once there is none.
+random picks among the legal actions. patient is ns until no stag or no other player is left, or
+time is short, and nh from then on.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from labkit.envs.stag_hunt.game import StagHunt, legal_actions, live_players
+from labkit.envs.stag_hunt.rules import (
+    ACTIONS,
+    DEADLINE,
+    DOWN,
+    HARE,
+    HUNT_HARE,
+    HUNT_STAG,
+    LEFT,
+    NS,
+    PATIENT,
+    PLAYERS,
+    PREY,
+    RANDOM,
+    RIGHT,
+    STAG,
+    STAY,
+    TIME,
+    UP,
+    Rules,
+)
+
+_PATIENCE_RESERVE = 8  # steps that patient keeps for reaching a hare
+
+
+class Move(NamedTuple):
+    """One joint move in every game. Boards are (games, columns), and the rest (games, players)."""
+
+    boards: np.ndarray
+    actions: np.ndarray
+    next_boards: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+
+
+def scripted_actions(game: StagHunt, scripts: np.ndarray) -> np.ndarray:
+    """(games, players). `scripts` holds indices into SCRIPTS, by seat or by game and seat."""
+    actions = np.full((len(game.boards), PLAYERS), STAY)
+    by_game = np.empty_like(actions)
+    by_game[:] = scripts
+    masks, draws = legal_actions(game.boards, game.rules), game.rng.random(actions.shape)
+    _choose(game.boards, by_game, masks, draws, game.rules.grid, actions)
+    return actions
+
+
+def scripted_moves(game: StagHunt, scripts: np.ndarray) -> Iterator[Move]:
+    """Play every game to its end."""
+    while live_players(game.boards).any():
+        before, actions = game.boards.copy(), scripted_actions(game, scripts)
+        rewards, dones = game.step(actions)
+        yield Move(before, actions, game.boards.copy(), rewards, dones)
+
+
+def scripted_returns(
+    preset: str | Rules, scripts: np.ndarray, episodes: int, rng: np.random.Generator
+) -> np.ndarray:
+    """(episodes, players)."""
+    returns = np.zeros((episodes, PLAYERS))
+    for move in scripted_moves(StagHunt(preset, episodes, rng), scripts):
+        returns += move.rewards
+    return returns
+
+
+@njit(cache=True)
+def _choose(
+    boards: np.ndarray,
+    scripts: np.ndarray,
+    masks: np.ndarray,
+    draws: np.ndarray,
+    grid: int,
+    actions: np.ndarray,
+) -> None:
+    for game in range(len(boards)):
+        board = boards[game]
+        present = 0
+        for seat in range(PLAYERS):
+            present += board[seat] < grid * grid
+        hopeful = present > 1 and board[DEADLINE] - board[TIME] > _PATIENCE_RESERVE
+        for seat in range(PLAYERS):
+            cell, script = board[seat], scripts[game, seat]
+            if cell == grid * grid:
+                continue
+            target = -1
+            if script == NS or (script == PATIENT and hopeful):
+                target = _nearest(board, cell, STAG, grid)
+            if target < 0 and script != NS and script != RANDOM:
+                target = _nearest(board, cell, HARE, grid)
+            if target < 0:
+                action = _any_legal(masks[seat, game], draws[game, seat])
+            elif target == cell:
+                action = HUNT_STAG if board[PREY + cell] == STAG else HUNT_HARE
+            elif target // grid != cell // grid:
+                action = UP if target < cell else DOWN
+            else:
+                action = LEFT if target < cell else RIGHT
+            actions[game, seat] = action
+
+
+@njit(cache=True)
+def _nearest(board: np.ndarray, cell: int, prey: int, grid: int) -> int:
+    """Ties go to the lowest cell; -1 if there is no such prey."""
+    best, shortest = -1, 2 * grid
+    for other in range(grid * grid):
+        if board[PREY + other] == prey:
+            distance = abs(other // grid - cell // grid) + abs(other % grid - cell % grid)
+            if distance < shortest:
+                best, shortest = other, distance
+    return best
+
+
+@njit(cache=True)
+def _any_legal(mask: np.ndarray, uniform: float) -> int:
+    count = 0
+    for action in range(ACTIONS):
+        count += mask[action]
+    skip = int(uniform * count)
+    for action in range(ACTIONS):
+        skip -= mask[action]
+        if skip < 0:
+            return action
+    return STAY
