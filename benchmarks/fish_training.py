@@ -1,0 +1,82 @@
+"""Where an iteration's CPU time goes, and the lab's learner against stable-baselines3 as it comes.
+
+The stock learner has the same arenas, layers, batch and epochs. It cannot leave out dead fish or
+cap its transitions, so the comparison is with the lab's learner uncapped.
+"""
+
+import collections
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from stable_baselines3 import PPO
+
+from labkit import Study
+from labkit.labs.fish.control import make_env
+from labkit.labs.fish.policy import network_options
+from labkit.labs.fish.ppo import SchoolPPO
+from labkit.labs.fish.settings import Settings
+from labkit.runs.sb3 import Learner
+
+
+def shipped(target: str) -> Settings:
+    study = Study(params=f"fish/{target}", scale="full", arms=["ppo"])
+    return study.results().runs[0].settings
+
+
+def measure(s: Settings, iterations: int, stock: bool = False) -> dict[str, float]:
+    """Seconds per iteration, by part."""
+    env = make_env(s, seed=0)
+    env.school.restart(s.curriculum[0].fish)
+    if stock:
+        layers = {k: v for k, v in network_options(s).items() if k != "optimizer_kwargs"}
+        shared = {name: getattr(s, name) for name in ("n_steps", "batch_size", "n_epochs")}
+        model = PPO("MlpPolicy", env, policy_kwargs=layers, device="cpu", **shared)
+    else:
+        model = SchoolPPO(env, s)
+    env.reset()
+    env.advance(torch.zeros(env.num_envs, dtype=torch.int64).numpy())  # loads the compiled code
+    spent: dict[str, float] = collections.defaultdict(float)
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began = time.process_time()
+            result = function(*arguments)
+            spent[part] += (time.process_time() - began) / iterations
+            return result
+
+        return call
+
+    env.advance, model.train = timed("arenas", env.advance), timed("update", model.train)
+    iterate = timed("all", Learner(model).update)
+    for _ in range(iterations):
+        iterate()
+    return {**spent, "acting": spent["all"] - spent["arenas"] - spent["update"]}
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    recipe, v28 = shipped("main"), shipped("v28")
+    uncapped = recipe.replace(max_transitions_per_iteration=None)
+    rows = {
+        "main's recipe, stock PPO": measure(uncapped, 3, stock=True),
+        "main's recipe, uncapped": measure(uncapped, 3),
+        "main's recipe": measure(recipe, 3),
+        "v28 A, stock PPO": measure(v28, 1, stock=True),
+        "v28 A": measure(v28, 1),
+        "v28 A, per fish": measure(v28.replace(control="per_fish"), 1),
+    }
+    print("| Training | Seconds per iteration | Speed over stock | Arenas | Acting | Update |")
+    print("|---|---|---|---|---|---|")
+    for name, spent in rows.items():
+        stock = rows[f"{name.partition(',')[0]}, stock PPO"]["all"]
+        ratio = "" if "per fish" in name else f"{stock / spent['all']:.1f}"
+        shares = " | ".join(
+            f"{spent[p] / spent['all']:.0%}" for p in ("arenas", "acting", "update")
+        )
+        print(f"| {name} | {spent['all']:.2f} | {ratio} | {shares} |")
+
+
+if __name__ == "__main__":
+    main()

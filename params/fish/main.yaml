@@ -1,0 +1,39 @@
+# Our best recipe, tuned on other seeds and held-out episodes than it reports.
+# For v12's arena and its 25 fish, add --set arena=v12.
+study: fish/main
+settings:
+  quick: &recipe
+    reward: survival
+    neighbor_features: false  # fish never collide, so neighbours say little about the predator
+    num_envs: 128
+    n_steps: 64
+    stagger_arenas: true
+    policy_hidden_sizes: "64,64"
+    policy_activation: relu
+    policy_inputs: egocentric
+    learning_rate: 0.003
+    learning_rate_schedule: linear
+    gamma: 0.985
+    gae_lambda: 0.9
+    reward_scale: 0.02
+    n_epochs: 1
+    max_transitions_per_iteration: 65536
+    ent_coef: 0.03
+    curriculum: "16:64"  # small schools meet more predators for the same work
+    final_policy: best_probe
+    multi_eval_interval: 8
+    multi_eval_probe_episodes: 24
+    eval_multi_episodes: 200
+    video_num_fish: 96
+  full:
+    <<: *recipe
+    curriculum: "16:160"
+    multi_eval_interval: 10
+    eval_multi_episodes: 300
+arms:
+  hold: {method: hold}
+  random: {method: random}
+  brake: {method: brake}
+  flee: {method: flee}
+  ppo: {method: ppo}
+seeds: [0, 1, 2]

@@ -1,0 +1,31 @@
+# The original's control, reward and PPO, on v12's schedules in v28's arena.
+# v12.yaml and v28.yaml are two of its actual runs, to copy and tweak.
+study: fish/original
+settings:
+  full: &original
+    control: shared
+    policy_activation: tanh
+    policy_inputs: raw
+    learning_rate: 0.0003
+    learning_rate_schedule: original
+    gamma: 0.99
+    gae_lambda: 0.95
+    reward_scale: 1.0
+    n_epochs: 10
+    max_transitions_per_iteration: 65536  # all of them, under shared control
+    density_penalty_phase_targets: "0,0,0.04,0.08"
+    density_penalty_ramp_phases: "3,4"
+    entropy_coef_schedule: "16-24:0.03"
+    tail_replay_count: 2
+  quick:  # a sixteenth of the steps, and the scale's small layers
+    <<: *original
+    num_envs: 32
+    n_steps: 128
+    multi_eval_interval: 8
+arms:
+  ppo: {method: ppo}
+  hold: {method: hold}
+  random: {method: random}
+  brake: {method: brake}
+  flee: {method: flee}
+seeds: [0]

@@ -1,0 +1,50 @@
+study: fish/penalty_gate
+settings:
+  full: &v28_a
+    arena: v28
+    curriculum: "15:12,20:14,25:8,25:8,25:10,25:6,25:6"
+    n_steps: 256
+    entropy_coef_schedule: "16-24:0.03"
+    density_penalty_phase_targets: "0,0.02,0.04,0.05,0.052,0.055,0.057"
+    density_penalty_ramp_phases: "6,7"
+    density_penalty_lock_value: 0.05
+    density_penalty_lock_until: 24
+    penalty_gate: true
+    penalty_gate_success_step_one: 9
+    multi_eval_interval: 4
+    multi_eval_probe_episodes: 24
+    adaptive_boost: true
+    escape_boost_phase_speeds: "0.75,0.75,0.76,0.78,0.82,0.82,0.82"
+    adaptive_boost_phase_floors: "0.75,0.75,0.76,0.78,0.8,0.8,0.8"
+    adaptive_boost_stage_floor: "0:0.78,1:0.8,2:0.82"
+    tail_seed_replay_path: hold_run
+    tail_seed_prewarm_iterations: 5
+    video_num_fish: 0
+  quick:
+    <<: *v28_a
+    num_envs: 8
+    n_epochs: 1
+    eval_multi_fish: 48  # half the fish in a probe, so half the step-one limit
+    penalty_gate_success_step_one: 4
+arms:
+  v28_a: {}
+  v28_b:  # its own curriculum is not on record: this is A's, cut to 60 iterations
+    curriculum: "15:12,20:14,25:8,25:8,25:8,25:5,25:5"
+    n_steps: 192
+    multi_eval_probe_episodes: 20
+    tail_seed_prewarm_iterations: 4
+  # The original's count can't be met, so the follow-ups build on a rate that can.
+  rate: {penalty_gate_success_step_one_rate: 0.02}
+  provisional:
+    penalty_gate_success_step_one_rate: 0.02
+    success_p10_median_window: 1
+    penalty_gate_provisional: true
+  sparse_probes: {penalty_gate_success_step_one_rate: 0.02, multi_eval_interval: 8}
+  hold: {method: hold}
+  random: {method: random}
+  brake: {method: brake}
+  flee: {method: flee}
+grid:
+  quick: {control: [per_fish]}
+  full: {control: [shared, per_fish]}
+seeds: [0, 1, 2]

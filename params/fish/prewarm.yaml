@@ -1,0 +1,35 @@
+# The first two phases of v28 A, which is about as far as the original's runs got.
+study: fish/prewarm
+settings:
+  full: &v28_a
+    arena: v28
+    eval_arena: v28  # every arm is scored on the same predators, whatever it trained on
+    curriculum: "15:12,20:14"
+    n_steps: 256
+    entropy_coef_schedule: "16-24:0.03"
+    density_penalty_phase_targets: "0,0.02"
+    multi_eval_interval: 0
+    video_num_fish: 0
+  quick:
+    <<: *v28_a
+    num_envs: 24
+    n_epochs: 4
+    eval_multi_fish: 48
+arms:
+  biased: {}  # v28's heading and speed bias
+  unbiased: {predator_heading_bias: "0-360:1", predator_pre_roll_speed_bias: ""}
+  heading_only: {predator_pre_roll_speed_bias: ""}
+  rejection: {predator_reject_headings: "90-150", predator_reject_above_speed: 1.6}
+  prewarm: {tail_seed_replay_path: earlier_run, tail_seed_prewarm_iterations: 5}
+  prewarm_slow:
+    tail_seed_replay_path: earlier_run
+    tail_seed_prewarm_iterations: 5
+    tail_seed_extra_velocities: "100:0.8,120:0.8,140:0.8"
+  hold: {method: hold}
+  random: {method: random}
+  brake: {method: brake}
+  flee: {method: flee}
+grid:
+  quick: {control: [per_fish]}
+  full: {control: [shared, per_fish]}
+seeds: [0, 1, 2]

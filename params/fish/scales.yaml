@@ -1,0 +1,13 @@
+quick:  # a small learner, tuned to learn in seconds
+  policy_hidden_sizes: "64,64"
+  policy_activation: relu
+  policy_inputs: egocentric
+  learning_rate: 0.003
+  learning_rate_schedule: linear
+  gamma: 0.985
+  gae_lambda: 0.9
+  reward_scale: 0.02
+  n_epochs: 2
+  max_transitions_per_iteration: 16384
+  eval_multi_episodes: 100
+full: {}  # the lab's defaults, which are the original's learner

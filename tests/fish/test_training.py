@@ -1,0 +1,223 @@
+import copy
+import json
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from stable_baselines3 import PPO
+from stable_baselines3.common.policies import ActorCriticPolicy
+from support import assert_resumes_exactly, train
+
+from labkit import Study
+from labkit.envs import fish_parallel_env
+from labkit.envs.fish import drawing, physics
+from labkit.labs import find_lab
+from labkit.labs.fish import evaluation, prewarm, seeds
+from labkit.labs.fish.control import make_env, next_living
+from labkit.labs.fish.ppo import SchoolPPO
+from labkit.labs.fish.settings import Settings
+from labkit.runs.sb3 import Learner
+
+LAB = find_lab("fish")
+TINY = Settings(
+    arena="v12",
+    curriculum="6:3,9:3,12:4",
+    num_envs=3,
+    n_steps=16,
+    episode_steps=20,
+    n_epochs=1,
+    batch_size=64,
+    policy_hidden_sizes="8",
+    eval_multi_episodes=6,
+    multi_eval_interval=0,
+    video_num_fish=0,
+    tensorboard=False,
+)
+# Every piece that carries state: a gate that opens, the adaptive boost, and the prewarm queue.
+EVERYTHING = TINY.replace(
+    density_penalty_phase_targets="0,0.02,0.06",
+    multi_eval_interval=1,
+    multi_eval_probe_episodes=3,
+    penalty_gate=True,
+    penalty_gate_phases="1,2,3",
+    penalty_gate_failure_p10=0,
+    penalty_gate_success_p10=0,
+    penalty_gate_success_early_death=1,
+    penalty_gate_success_step_one_rate=1,
+    adaptive_boost=True,
+    adaptive_boost_from=2,
+    adaptive_boost_stage_floor="0:0.78,1:0.79",
+    tail_seed_extra_velocities="90:1",
+    tail_seed_prewarm_iterations=2,
+    max_transitions_per_iteration=100,
+    final_policy="best_probe",
+)
+
+
+def started(settings, fish=30):
+    env = make_env(settings.replace(curriculum=f"{fish}:1"), seed=0)
+    env.school.restart(fish)
+    env.reset()
+    return env
+
+
+@pytest.mark.parametrize("control", ["per_fish", "shared"])
+def test_a_run_resumes_exactly_across_school_sizes_and_gate_stages(tmp_path, control):
+    settings = EVERYTHING.replace(control=control)
+    assert_resumes_exactly(LAB, settings, tmp_path, shares=(0.1, 0.3, 0.5))
+    log = train(LAB, settings, tmp_path / "resumed").train_log
+    assert log["gate_stage"].tolist() == [0] * 4 + [1] * 5 + [2]
+    assert log["density_coef"].tolist() == [0] * 4 + [0.02] * 5 + [0.06]
+    assert log["boost"].nunique() > 1
+    assert log["transitions"].max() == (100 if control == "per_fish" else 48)
+
+
+def test_a_scripted_run_resumes_exactly(tmp_path):
+    settings = TINY.replace(method="random", eval_multi_fish=1024, eval_multi_episodes=14)
+    assert_resumes_exactly(LAB, settings, tmp_path)
+
+
+def test_seeds_differ_in_training_and_share_their_held_out_episodes(tmp_path):
+    first, second = (train(LAB, TINY, tmp_path, seed) for seed in (0, 1))
+    assert not first.train_log["return"].equals(second.train_log["return"])
+    columns = ["item", "survival_ceiling"]
+    assert first.items[columns].equals(second.items[columns])
+    assert (first.items["avg_final_survival"] <= first.items["survival_ceiling"] + 1e-9).all()
+
+
+@pytest.mark.parametrize("control", ["per_fish", "shared"])
+def test_rollouts_are_those_that_stable_baselines3_would_collect(control):
+    settings = TINY.replace(control=control, n_steps=45)
+
+    class Stock(SchoolPPO):
+        collect_rollouts = PPO.collect_rollouts
+
+    buffers = []
+    for kind in (SchoolPPO, Stock):
+        torch.manual_seed(0)
+        model = kind(started(settings), settings)
+        model.train = lambda: None
+        Learner(model).update()
+        buffers.append(model.rollout_buffer)
+    for name in ("observations", "actions", "rewards", "episode_starts", "advantages"):
+        np.testing.assert_allclose(*(getattr(b, name) for b in buffers), atol=1e-4, err_msg=name)
+
+
+def test_the_network_scores_actions_as_stable_baselines3s_does():
+    env = started(TINY)
+    network = SchoolPPO(env, TINY).policy
+    torch.nn.init.normal_(network.action_net.weight, std=2)
+    seen = torch.from_numpy(env.reset())
+    actions = torch.arange(len(seen)) % 5
+    stock = ActorCriticPolicy.evaluate_actions(network, seen, actions)
+    torch.testing.assert_close(network.evaluate_actions(seen, actions), stock)
+    torch.manual_seed(0)
+    drawn = network(seen[:1].expand(20_000, -1))[0].bincount(minlength=5) / 20_000
+    torch.testing.assert_close(drawn, network.logits(seen[:1]).softmax(0)[:, 0], atol=0.015, rtol=0)
+
+
+def test_only_living_fish_are_learned_from_and_each_death_once():
+    settings = TINY.replace(reward="survival", n_steps=20)
+    model = SchoolPPO(started(settings), settings)
+    Learner(model).update()
+    buffer = model.rollout_buffer
+    rewards = buffer.rewards.ravel()
+    assert (rewards == -50).any() and (rewards == 0).any()
+    assert buffer.chosen.tolist() == np.flatnonzero(rewards).tolist()
+    assert buffer.returns.ravel()[rewards == -50] == pytest.approx(-50, abs=1e-3)
+    assert sum(len(batch.actions) for batch in buffer.get(64)) == len(buffer.chosen)
+
+
+def test_shared_control_steers_every_fish_and_pays_the_mean():
+    env = started(TINY.replace(control="shared"))
+    twin = copy.deepcopy(env.school.arenas)
+    actions = np.array([physics.LEFT, physics.BRAKE, physics.ACCELERATE])
+    step = env.advance(actions)
+    seen, rewards, _ = twin.step(np.repeat(actions[:, None], 30, axis=1), env.school.reward)
+    assert (env.school.arenas.fish == twin.fish).all()
+    assert (step.rewards == rewards.mean(axis=1)).all()
+    assert (step.observations == seen[range(3), twin.alive[:, 1:].argmax(axis=1) + 1]).all()
+
+
+def test_the_shown_fish_goes_round_the_living():
+    alive = np.array([[1, 0, 1], [1, 0, 1], [0, 1, 0]], bool)
+    assert next_living(alive, np.array([0, 2, 1])).tolist() == [2, 0, 1]
+
+
+def test_prewarm_takes_an_earlier_runs_file_and_counts_its_hits_in_phase_one(tmp_path):
+    settings = TINY.replace(tail_seed_replay_path="earlier_run", tail_seed_prewarm_iterations=2)
+    run = train(LAB, settings, tmp_path)
+    assert run.train_log["prewarm_hits"].tolist() == [0, 3, 3] + [0] * 7
+    assert run.train_log["prewarm_hit_share"].dropna().tolist()[:3] == [1, 1, 0]
+    file = run.needs["worst_seeds"].path / "worst_seeds.json"
+    (cluster,) = json.loads(file.read_text())["clusters"]
+    assert cluster["predator_velocity"] == [1.5, 0.05]  # v12's predator after a step
+    from_file = train(LAB, settings.replace(tail_seed_replay_path=str(file)), tmp_path)
+    assert from_file.train_log["return"].equals(run.train_log["return"])
+
+
+def test_a_queued_velocity_reaches_the_predator():
+    env = make_env(
+        TINY.replace(tail_seed_extra_velocities="90:2", tail_seed_prewarm_iterations=1), 0
+    )
+    env.school.prewarm_velocities = prewarm.from_headings([(90, 2)])
+    env.school.restart(6)
+    np.testing.assert_allclose(env.school.arenas.predator[:, 2:], [[0, 2]] * 3, atol=1e-12)
+
+
+def test_tail_replays_are_the_scored_episodes_and_every_clip_plays(tmp_path, monkeypatch):
+    filmed, draw = [], drawing.draw_arena
+
+    def watching(fish, alive, predator, step):
+        filmed.append((step, alive.sum(), np.hypot(*fish[0, 2:])))
+        return draw(fish, alive, predator, step)
+
+    monkeypatch.setattr(drawing, "draw_arena", watching)
+    settings = TINY.replace(
+        multi_eval_interval=5,
+        multi_eval_probe_episodes=6,
+        tail_replay_count=2,
+        escape_boost_phase_speeds="0.1,0.2,0.3",
+        video_num_fish=4,
+    )
+    run = train(LAB, settings, tmp_path)
+    replays = run.table("tail_replays")
+    assert [alive for step, alive, _ in filmed if step == 20][:4] == replays["survivors"].tolist()
+    speeds = [speed for step, _, speed in filmed if step == 0]
+    assert speeds[:4] == pytest.approx([0.4, 0.4, 0.6, 0.6])  # the probe's boost, not the first
+    worst = replays[replays["rank"] == 1]["survivors"] / 25
+    assert worst.tolist() == pytest.approx(run.eval_log["min_final_survival"].tolist())
+    assert set(replays["episode_seed"][:2]) < set(seeds.probe(settings.multi_eval_seed_base, 5, 6))
+    clips = list(run.path.glob("media/*.mp4"))
+    assert len(clips) == 5
+    facts, *frames = imageio_ffmpeg.read_frames(str(clips[0]))
+    assert (facts["size"], facts["fps"], len(frames)) == ((800, 800), 20, 21)
+    with Image.open(run.path / "media/survival.gif") as gif:
+        assert gif.n_frames > 5
+
+
+def test_the_recipe_learns_and_its_stored_policy_gives_its_score(tmp_path):
+    recipe = Study("fish/main", arms=["ppo"], out=tmp_path).results().runs[0].settings
+    settings = recipe.replace(
+        curriculum="16:20",
+        num_envs=64,
+        multi_eval_interval=4,
+        multi_eval_probe_episodes=30,
+        video_num_fish=0,
+        eval_multi_fish=12,
+        eval_multi_episodes=80,
+    )
+    run = train(LAB, settings, tmp_path)
+    assert run.metrics["avg_final_survival"] > 0.86  # doing nothing gets 0.74, and braking 0.83
+    probes = run.eval_log.set_index("step")
+    avoidable = ((1 - probes["avg_final_survival"]) * 360).round() - probes["unavoidable_deaths"]
+    assert avoidable[run.details["scored_iteration"]] == avoidable.min()
+    episodes = evaluation.Episodes(settings.start, seeds.held_out(0, 80), 12, 500)
+    deaths, _ = evaluation.play(episodes, run.policy(), settings.senses)
+    assert (deaths == 0).mean() == pytest.approx(run.metrics["avg_final_survival"])
+    seen, _ = fish_parallel_env(2).reset(seed=0)
+    assert run.policy()(seen["fish_0"]) == run.policy()(seen["fish_0"][:11])
+    with pytest.raises(ValueError, match="reads 11 features"):
+        run.policy()(np.zeros(5))
