@@ -99,7 +99,11 @@ def design_tables(results: Results) -> list[Table]:
     read = {group: _settings_read(results, group) for group in results.groups}
     fields = results.lab.settings_type.model_fields
     values = {name: {found[name] for found in read.values() if name in found} for name in fields}
-    differing = [name for name in fields if len(values[name]) > 1]
+    differing = [
+        name
+        for name in fields
+        if any(len({read[g][name] for g in at if name in read[g]}) > 1 for at in results.by_point())
+    ]
     arms: dict[str, dict[str, None]] = {}
     for group, found in read.items():
         own = [
@@ -110,9 +114,9 @@ def design_tables(results: Results) -> list[Table]:
         arms.setdefault(label_text(group.arm, _study_of(group)), {}).update(dict.fromkeys(own))
     colours = {label_text(g.arm, _study_of(g)): results.colour(g.arm) for g in results.groups}
     shared = [
-        [name, *values[name], _readers(name, read), fields[name].description]
+        [name, _shared_value(name, read), _readers(name, read), fields[name].description]
         for name in fields
-        if len(values[name]) == 1
+        if values[name] and name not in differing
     ]
     return [
         Table(
@@ -135,6 +139,12 @@ def _settings_read(results: Results, group: Group) -> dict[str, str]:
     settings = group.runs[0].settings
     values = settings.model_dump(mode="json")
     return {name: setting_text(values[name]) for name in results.lab.reads(settings)}
+
+
+def _shared_value(name: str, read: Mapping[Group, Mapping[str, str]]) -> str:
+    """A setting on which the arms agree may still follow the grid."""
+    values = list(dict.fromkeys(found[name] for found in read.values() if name in found))
+    return values[0] if len(values) == 1 else f"by grid point: {', '.join(values)}"
 
 
 def _readers(name: str, read: Mapping[Group, Mapping[str, str]]) -> str:

@@ -64,7 +64,7 @@ def _kernel_manager(folder: str, environment: Mapping[str, str]) -> type[AsyncKe
         @property
         def kernel_spec(self) -> KernelSpec:
             return KernelSpec(
-                argv=[sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+                argv=[sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"],
                 language="python",
                 env={**child_environment(), **environment},
             )

@@ -79,13 +79,12 @@ class Scheduler:
         ready: list[tuple[Job, str | None]] = []
         free_gpus = [gpu for gpu in self._gpus if all(w.gpu != gpu for w in self._busy())]
         for job in list(self._waiting.values()):
+            wants_gpu = self._gpus and job.folder in self._want_gpu
             if self._given_up.intersection(job.needs):
                 del self._waiting[job.folder]
                 self._given_up.add(job.folder)
                 self._progress.drop(job)
-            elif self._not_done.intersection(job.needs):
-                continue
-            elif (wants_gpu := self._gpus and job.folder in self._want_gpu) and not free_gpus:
+            elif self._not_done.intersection(job.needs) or (wants_gpu and not free_gpus):
                 continue
             elif is_held(job.folder):
                 self._progress.held_elsewhere(job)

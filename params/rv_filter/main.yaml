@@ -1,0 +1,7 @@
+study: rv_filter/main
+arms:
+  nofilter: {rollout_filter_value: 1.0}
+  filter: {rollout_filter_value: 0.9}
+seeds:
+  quick: [0, 1, 2, 3, 4]
+  full: [0]

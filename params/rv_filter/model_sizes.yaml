@@ -1,0 +1,13 @@
+study: rv_filter/model_sizes
+arms:
+  nofilter: {rollout_filter_value: 1.0}
+  filter: {rollout_filter_value: 0.9}
+grid:
+  quick:
+    model: [tiny-qwen2-16, tiny-qwen2-48, tiny-qwen2-64]
+  full:
+    model: [Qwen/Qwen2.5-0.5B, Qwen/Qwen2.5-1.5B, Qwen/Qwen2.5-3B, Qwen/Qwen2.5-7B]
+    task: [sokoban, frozenlake, metamathqa, countdown]
+seeds:
+  quick: [0, 1, 2]
+  full: [0]

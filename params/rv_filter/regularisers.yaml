@@ -1,0 +1,24 @@
+study: rv_filter/regularisers
+settings: {rollout_filter_value: 1.0, entropy_coeff: 0.0}
+arms:
+  quick:
+    neither: {}
+    kl0.01: {use_kl_loss: true, kl_loss_coef: 0.01}
+    kl0.1: {use_kl_loss: true, kl_loss_coef: 0.1}
+    entropy0.01: {entropy_coeff: 0.01}
+    entropy0.1: {entropy_coeff: 0.1}
+  full:
+    neither: {}
+    kl0.001: {use_kl_loss: true, kl_loss_coef: 0.001}
+    kl0.003: {use_kl_loss: true, kl_loss_coef: 0.003}
+    kl0.01: {use_kl_loss: true, kl_loss_coef: 0.01}
+    kl0.03: {use_kl_loss: true, kl_loss_coef: 0.03}
+    kl0.1: {use_kl_loss: true, kl_loss_coef: 0.1}
+    entropy0.001: {entropy_coeff: 0.001}
+    entropy0.003: {entropy_coeff: 0.003}
+    entropy0.01: {entropy_coeff: 0.01}
+    entropy0.03: {entropy_coeff: 0.03}
+    entropy0.1: {entropy_coeff: 0.1}
+seeds:
+  quick: [0, 1, 2]
+  full: [0]

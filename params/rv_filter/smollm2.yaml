@@ -1,0 +1,16 @@
+# The text path on a CPU: a real model, with LoRA, on a short task.
+study: rv_filter/main
+scale: quick
+settings:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  task: largest
+  total_training_steps: 40
+  env_groups: 4
+  group_size: 8
+  learning_rate: 0.0002
+  entropy_coeff: 0.0
+  val_problems: 200
+  val_freq: 40
+  collapse_freq: 10
+arms: [filter]
+seeds: [0, 1, 2]

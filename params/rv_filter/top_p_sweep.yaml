@@ -1,0 +1,24 @@
+study: rv_filter/top_p_sweep
+settings:
+  task: sokoban
+  filter_loss_scaling: none
+  use_kl_loss: true
+  kl_loss_coef: 0.001
+arms:
+  quick:
+    nofilter: {rollout_filter_value: 1.0}
+    p1.0: {rollout_filter_value: 1.0, rollout_filter_include_zero: false}
+    p0.9: {rollout_filter_value: 0.9, rollout_filter_include_zero: false}
+    p0.4: {rollout_filter_value: 0.4, rollout_filter_include_zero: false}
+  full:
+    nofilter: {rollout_filter_value: 1.0}
+    p1.0: {rollout_filter_value: 1.0, rollout_filter_include_zero: false}
+    p0.98: {rollout_filter_value: 0.98, rollout_filter_include_zero: false}
+    p0.95: {rollout_filter_value: 0.95, rollout_filter_include_zero: false}
+    p0.9: {rollout_filter_value: 0.9, rollout_filter_include_zero: false}
+    p0.8: {rollout_filter_value: 0.8, rollout_filter_include_zero: false}
+    p0.6: {rollout_filter_value: 0.6, rollout_filter_include_zero: false}
+    p0.4: {rollout_filter_value: 0.4, rollout_filter_include_zero: false}
+seeds:
+  quick: [0, 1, 2]
+  full: [0]
