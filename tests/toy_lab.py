@@ -18,6 +18,7 @@ class Settings(RunSettings):
     delay: float = setting(0.0, "Seconds per update.", identity=False)
     fault: Literal["none", "raise", "nan", "killed"] = setting("none", "What goes wrong.")
     warm_start: bool = setting(False, "Start from a run with the default settings.")
+    large: bool = setting(False, "Ask for a GPU.")
     data: str | None = setting(None, "A file.", file=True)
 
 
@@ -25,10 +26,14 @@ def needs(settings, seed):
     return {"base": (Settings(), seed)} if settings.warm_start else {}
 
 
+def fills_gpu(settings):
+    return settings.large
+
+
 def train(run):
     import torch
 
-    settings = run.settings
+    settings, began = run.settings, time.time()
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     generator, walk = np.random.default_rng(run.seed), {"place": np.zeros(2, np.float32)}
@@ -50,5 +55,6 @@ def train(run):
         if step % 2 == 0:
             run.log_eval(step, score=settings.shift + loss.item())
         run.checkpoint(step, settings.steps, score=-abs(step - 2))
+    run.describe(gpu=os.environ.get("CUDA_VISIBLE_DEVICES"), span=[began, time.time()])
     score = settings.shift + 0.01 * model.bias.tanh().item()
     return {"score": float("nan") if settings.fault == "nan" else score}

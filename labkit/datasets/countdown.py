@@ -32,7 +32,7 @@ def stream_countdown(path: Path) -> Iterator[Puzzle]:
         nums, target = first_field(record, "nums", "numbers"), record.get("target")
         if nums is None or target is None:
             raise InputError(
-                f"{place}: it needs 'nums' and 'target'. Its keys are: {', '.join(record)}."
+                f"{place}: it needs values for 'nums' and 'target'. Keys: {', '.join(record)}."
             )
         if isinstance(nums, str):  # "[44, 19, 35]", or NumPy's "[44 19 35]"
             nums = re.findall(r"[^\s,;|\[\]()]+", nums)
@@ -54,7 +54,8 @@ def generated_puzzle(generator: random.Random) -> Puzzle:
 
 def _whole(value: Any, place: str) -> int:
     # Not three zeros: 1.000 and 1,000 may be a thousand.
-    match = re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]00?)?", str(value).strip())
-    if not match:
+    text = str(value).strip()
+    is_number = re.fullmatch(r"[+-]?\d{1,15}([.,]00?|([.,]\d+)?[eE][+-]?\d\d?)?", text)
+    if not is_number or not (number := float(text.replace(",", "."))).is_integer():
         raise InputError(f"{place} holds {str(value)[:40]!r}, which is not a plain whole number.")
-    return int(match[1])
+    return int(number)

@@ -3,7 +3,9 @@
 import dataclasses
 import random
 import re
+import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 
 from labkit.datasets.records import first_field, read_records
@@ -12,6 +14,8 @@ from labkit.errors import InputError
 _QUESTION_KEYS = ("query", "question", "problem")
 _ANSWER_KEYS = ("answer", "response")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?[0-9]*\.?[0-9]+(e[+-]?[0-9]{1,3})?")
+_DECIMAL_COMMA = re.compile(r"-?[0-9.]+,[0-9]{1,2}")
 _GOODS = ("apples", "stamps", "marbles", "pencils", "tickets", "shells", "buttons", "cards")
 
 
@@ -30,13 +34,18 @@ def stream_math_problems(path: Path) -> Iterator[MathProblem]:
         question, solution = (first_field(record, *keys) for keys in (_QUESTION_KEYS, _ANSWER_KEYS))
         if not isinstance(question, str) or not question.strip():
             raise InputError(
-                f"{place}: it has no 'query' or 'question'. Its keys are: {', '.join(record)}."
+                f"{place}: it has no text in 'query' or 'question'. Keys: {', '.join(record)}."
             )
         answer = _final_answer(solution, is_worked=record.get("answer") is None)
         if not answer:
             raise InputError(
                 f"{place}: it has no final answer. Give a one-line 'answer', or a 'response' that "
                 "ends with 'The answer is: ...' or '#### ...'."
+            )
+        if answer == str(solution) and _DECIMAL_COMMA.fullmatch(answer):
+            raise InputError(
+                f"{place}: the answer {answer} may have a decimal comma. Write a number with a "
+                "point, or put a space after the comma of a list."
             )
         original = str(record.get("original_question") or question)
         yield MathProblem(question.strip(), answer, original.strip())
@@ -54,8 +63,6 @@ def generated_problem(generator: random.Random) -> MathProblem:
 
 
 def _final_answer(solution: object, is_worked: bool) -> str:
-    if isinstance(solution, float) and solution.is_integer():
-        solution = int(solution)
     if isinstance(solution, bool) or not isinstance(solution, str | int | float):
         return ""
     text = str(solution).strip()
@@ -65,8 +72,12 @@ def _final_answer(solution: object, is_worked: bool) -> str:
     return "" if is_worked or "\n" in text else text
 
 
-def _comparable(answer: str) -> str:
-    answer = answer.strip()
+def _comparable(answer: str) -> str | Decimal:
+    """A plain number counts by its value, however a spreadsheet has spelt it."""
+    answer = answer.strip().lower()
     if _THOUSANDS.fullmatch(answer):  # GSM8K writes some labels so
         answer = answer.replace(",", "")
-    return "".join(answer.lower().split())
+    answer = "".join(answer.split())
+    # Only the digits' width: NFKC would also turn 2² into 22.
+    digits = "".join(str(unicodedata.decimal(symbol, symbol)) for symbol in answer)
+    return Decimal(digits) if _NUMBER.fullmatch(digits) else answer

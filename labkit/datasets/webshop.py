@@ -65,7 +65,9 @@ def read_webshop(products_file: Path, instructions_file: Path) -> Catalogue:
     for place, record in read_records(products_file):
         asin, name = str(record.get("asin") or "").strip(), first_field(record, "name", "title")
         if not asin or not isinstance(name, str):
-            raise InputError(f"{place}: it needs 'asin' and 'name', but has: {', '.join(record)}.")
+            raise InputError(
+                f"{place}: it needs text in 'asin' and 'name'. Keys: {', '.join(record)}."
+            )
         if asin in products:
             continue
         note = notes.get(asin.lower(), {})
@@ -109,7 +111,9 @@ def _product(asin: str, name: str, record: Mapping[str, Any], note: Mapping[str,
     if isinstance(prices, str | int | float):  # "$1,299.00", or "$10.99$14.99" for a range
         prices = re.findall(r"[0-9]+(?:\.[0-9]+)?", str(prices).replace(",", ""))
     prices = [float(price) for price in prices[:2]] or [_UNKNOWN_PRICE]
-    options = (first_field(record, "options", "customization_options") or {}).items()
+    if not all(map(math.isfinite, prices)):
+        raise ValueError
+    options = sorted((first_field(record, "options", "customization_options") or {}).items())
     return Product(
         asin=asin,
         name=name.strip(),

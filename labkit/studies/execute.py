@@ -63,6 +63,7 @@ def _kernel_manager(folder: str, environment: Mapping[str, str]) -> type[AsyncKe
 
         @property
         def kernel_spec(self) -> KernelSpec:
+            # Not ipykernel_launcher, which drops a checkout from the path when run inside it.
             return KernelSpec(
                 argv=[sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"],
                 language="python",

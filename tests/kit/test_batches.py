@@ -11,6 +11,7 @@ import nbformat
 import pandas as pd
 import psutil
 import pytest
+from support import Checkout
 
 SLOW = ["--arms", "plain", "--seeds", "0", "--set", "steps=60", "--set", "checkpoint_seconds=0.2"]
 
@@ -150,6 +151,26 @@ def test_two_batches_never_train_a_run_twice(checkout):
     for batch in batches:
         assert batch.communicate(timeout=300) and batch.returncode == 0
     assert [record["attempts"] for record in records(checkout).values()] == [1] * 4
+
+
+def test_runs_that_fill_a_gpu_take_turns_on_the_visible_ones(checkout):
+    fake = checkout.work / "nvidia-smi"
+    fake.write_text("#!/bin/sh\nprintf '0, GPU-a, 15360\\n1, GPU-b, 15360\\n2, GPU-c, [N/A]\\n'")
+    fake.chmod(0o755)
+    variables = {"PATH": f"{checkout.work}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "2,GPU-b"}
+    checkout.run("run", "--set", "large=true", "--set", "delay=0.2", "--jobs", "4", **variables)
+    spans = {}
+    for record in records(checkout).values():
+        spans.setdefault(record["details"]["gpu"], []).append(record["details"]["span"])
+    assert spans.keys() == {"2", "GPU-b"}
+    for on_one_gpu in spans.values():
+        times = [moment for span in sorted(on_one_gpu) for moment in span]
+        assert times == sorted(times)
+
+
+def test_a_report_renders_from_the_checkouts_own_folder(checkout):
+    Checkout(checkout.root, checkout.root).run("report", "--out", checkout.work / "results")
+    assert "Partial report: 0 of 4" in report(checkout, "report.html").read_text()
 
 
 def test_a_notebook_that_stops_early_is_no_success(checkout):

@@ -118,6 +118,7 @@ def test_no_countdown_answer_raises(answer):
         '{"target": 98, "nums": [44, 19, 35]}\n',
         '\ufeff[{"Target": 98.0, "NUMS": ["44", 19, 35]}]',
         'nums,target\r\n"[44, 19, 35]",98\r\n,\r\n',
+        "nums\ttarget\n44 19 ３５\t9.8E+01\n",
         "My puzzles\n\n;Target;Nums\n0;98,0;[44 19 35]\n",
     ],
 )
@@ -129,13 +130,14 @@ def test_countdown_files_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (stream_countdown, '{"nums": [1, 2]}', "record 1: it needs 'nums' and 'target'"),
+        (stream_countdown, '{"nums": [1, 2]}', "record 1: it needs values for 'nums'"),
         (stream_countdown, "nums,target\n1 2,3\n1 2,1.000", r"\(line 3\): 'target' holds '1.000'"),
         (stream_countdown, "nums,target\n1,2,3", "line 2: it has more cells"),
         (stream_countdown, 'nums,target\n"1 2', "line 2: a quoted cell"),
         (stream_countdown, "a,b\n1,2", "header names two of these"),
         (stream_countdown, "PK\3\4", "workbook"),
         (stream_math_problems, '{"query": "1+1?", "response": "Two."}', "no final answer"),
+        (stream_math_problems, "question;answer\nHalf of 5?;2,5", "decimal comma"),
         (stream_math_problems, "question,answer\n", "holds no records"),
     ],
 )
@@ -155,6 +157,13 @@ def test_math_labels_in_each_layout(tmp_path):
     half, large, small = stream_math_problems(tmp_path / "rows")
     assert half.is_solved_by("\\Frac{1} {2}") and not half.is_solved_by("7")
     assert large.is_solved_by("1250") and large.is_solved_by("1,250") and small.is_solved_by("12")
+
+
+@pytest.mark.parametrize("label", ["1250.0", "1.25E+03", "1\xa0250", "１２５０", '"1,250.00"'])
+def test_a_spreadsheets_number_is_the_same_label(tmp_path, label):
+    (tmp_path / "rows").write_text(f"question,answer\nWhat?,{label}\n", encoding="utf-8")
+    (problem,) = stream_math_problems(tmp_path / "rows")
+    assert problem.is_solved_by("1250") and not problem.is_solved_by("1251")
 
 
 def test_the_readers_on_real_files():
