@@ -41,9 +41,9 @@ def paper(*studies: str) -> Table:
     caption = (
         "Published (RAGEN-2, arXiv 2604.06268, Table 4): peak validation success in percent "
         "without the filter, and in brackets its change with it. The paper gives no error bars, "
-        "and sampling error alone is up to 2.2 points. It trains all weights on four H100s, and "
-        "its validation problems also occur in training; here large models train through LoRA by "
-        "default, and held-out problems never do."
+        "and sampling error alone is up to 2.2 points. Its code trains all weights on four H100s, "
+        "and lets validation problems occur in training. Here pretrained models train through LoRA "
+        "by default, and training never meets a held-out problem."
     )
     if "GRPO, Qwen2.5-3B" in rows:
         caption += (

@@ -17,7 +17,6 @@ from labkit.runs import StoredRun
 
 #: For `Report.findings`.
 BLIND = {"the blind baseline": "blind_success"}
-BEFORE = {"the untrained model": "initial_success"}
 #: For `Report.table`.
 COLUMNS = (
     "initial_success",
@@ -31,7 +30,7 @@ COLUMNS = (
 _LOGGED = {
     "kept_ratio": ("Kept ratio", "The share of each step's groups that the update used"),
     "reward": ("Training reward", "Mean reward of all episodes, before filtering"),
-    "reward_std": ("Reward s.d. in a group", "The filter's default score, as a mean over groups"),
+    "reward_std": ("Reward s.d. in a group", "The groups' mean reward deviation"),
     "zero_variance_share": ("Groups with equal rewards", "The share of groups with no task signal"),
     "entropy": ("Entropy (nats per token)", "The policy's entropy while it samples"),
     "kl": ("KL (nats per token)", "Distance from the starting model, for the arms that have it"),
@@ -65,6 +64,10 @@ def stand_ins(results: Results) -> Iterator[Alert]:
 def setup(results: Results) -> Text:
     """The protocol, as the first arm had it, and what the blind baseline is."""
     s = _settings(results)[0]
+    chosen = []
+    for name in ("task", "model", "algorithm"):
+        values = dict.fromkeys(getattr(each, name) for each in _settings(results))
+        chosen.append(f"{name.capitalize()}: {', '.join(values)}.")
     text = (
         f"A step plays {s.env_groups} problems {s.group_size} times each, for at most "
         f"{s.total_training_steps} steps. Every {s.val_freq} steps the model plays the same "
@@ -74,7 +77,7 @@ def setup(results: Results) -> Text:
         "problems."
     )
     kinds = dict.fromkeys(_blind_policy(each.task) for each in _settings(results))
-    return Text(f"{text}\n\nThe blind baseline {'; or '.join(kinds)}.")
+    return Text(f"{' '.join(chosen)}\n\n{text}\n\nThe blind baseline {'; or '.join(kinds)}.")
 
 
 def _blind_policy(task: str) -> str:
@@ -207,7 +210,8 @@ def time_saved(results: Results) -> Iterator[Text]:
                     f"{baseline.arm}'s training time ({ratios.min():.0%} to {ratios.max():.0%} "
                     f"by seed), over {steps:.0f} steps against "
                     f"{baseline.values('stop_step').mean():.0f}. A filter shortens updates only: "
-                    "every episode is still played."
+                    "every episode is still played, and duplicates fill up the last minibatch. "
+                    "Times vary with whatever else the machine is doing."
                 )
 
 
