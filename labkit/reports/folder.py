@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def write_tables(results: Results) -> None:
         "planned": len(results.rows),
         "stale": any(run.stale for run in results.runs),
         "runs_digest": value_digest(runs),
-        "headline": _headline(results),
+        "headline": headline(results),
     }
     if read_card(results).get("runs_digest") != card["runs_digest"]:
         card["findings"] = []
@@ -64,13 +65,16 @@ def update_card(results: Results, **changes: Any) -> None:
     write_index(results.info.out)
 
 
-def _headline(results: Results) -> str:
+def headline(results: Results, preferred: Sequence[str] = ()) -> str:
+    """The means of the first metric that applies to these runs."""
     if not results.done:
         return "No run has finished."
-    name, metric = next(iter(results.metrics.items()), ("", None))
-    means = {group.label: group.values(name).mean() for group in results.groups if group.done}
-    if metric is None:
+    known = {n for run in results.done for n, value in run.metrics.items() if value is not None}
+    name = next((name for name in (*preferred, *results.metrics) if name in known), None)
+    if name is None:
         return f"{counted(len(results.done), 'run')} finished."
+    metric = results.metrics[name]
+    means = {group.label: group.values(name).mean() for group in results.groups if group.done}
     if len(means) > _MOST_IN_HEADLINE:
         found = [mean for mean in means.values() if mean == mean] or [float("nan")]
         low, high = (number(end(found), metric.digits) for end in (min, max))

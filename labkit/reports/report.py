@@ -102,7 +102,7 @@ class Report:
         chosen = self._known(list(results.metrics)[:1] if metrics is None else metrics)
         found = compute_findings(results, chosen, against, against_metrics, along)
         said = sentences(results, found)
-        folder.update_card(results, findings=said)
+        folder.update_card(results, findings=said, headline=folder.headline(results, chosen))
         if not found:
             self.show(
                 Text("There is no verdict: it takes two finished arms with a seed in common.")
