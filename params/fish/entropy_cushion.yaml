@@ -12,9 +12,9 @@ settings:
       entropy_coef_schedule: "16-24:0.03"
       multi_eval_interval: 0
       video_num_fish: 0
-    num_envs: 48
+    num_envs: 32
     n_steps: 128
-    n_epochs: 4
+    n_epochs: 3
   full: *v12
 arms:
   v11: {density_penalty_phase_plateaus: "", entropy_coef_schedule: ""}

@@ -12,8 +12,8 @@ settings:
     video_num_fish: 0
   quick:
     <<: *v28_a
-    num_envs: 24
-    n_epochs: 4
+    num_envs: 16
+    n_epochs: 3
     eval_multi_fish: 48
 arms:
   biased: {}  # v28's heading and speed bias

@@ -63,7 +63,8 @@ def survival(results: Results, log: str = "train_log") -> Chart:
         results,
         column,
         "Survival",
-        f"Survival in {what}. {_SEEDS} Dashed lines are the scripted arms on held-out episodes.",
+        f"Survival in {what}. {_SEEDS} The scripted arms and the ceiling are those of the held-out "
+        "episodes, so a curve can cross the ceiling by luck.",
         log=log,
         x_title="Iteration",
         level=lambda run: None if run.settings.method == "ppo" else run.metrics[_MAIN],
