@@ -1,6 +1,8 @@
 """A generated two-hop question set about people and places that don't exist, shaped like HotpotQA.
 
-Each question comes with its own towns, people and works, so no two questions share a fact.
+Each question comes with its own towns, people and works, so no two questions share a fact. As on
+Wikipedia, most articles name the one that leads to them; without that, one search cannot find the
+second hop.
 """
 
 import dataclasses
@@ -15,7 +17,12 @@ _ENDS = "ton wick mont berg ford ley dale by son der rin vik stad mere worth"
 _FIRST_NAMES = "Anna Boris Clara David Elena Felix Greta Hugo Irene Jonas Karin Leo Mira Oscar"
 _TRADES = "painter teacher sailor doctor lawyer chemist farmer pianist"
 _INDUSTRIES = "glass wool salt paper copper cheese timber clocks"
-_WORK_KINDS = {"novel": "written", "opera": "composed", "film": "directed"}
+_WORK_KINDS = {
+    "novel": ("written", "author"),
+    "opera": ("composed", "composer"),
+    "film": ("directed", "director"),
+}
+_CROSS_REFERENCED = 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +38,23 @@ class _Story:
     town: str
     river: str
     industry: str
-
-    @property
-    def made(self) -> str:
-        return _WORK_KINDS[self.kind]
+    cross_referenced: bool
 
     def paragraphs(self) -> tuple[Paragraph, Paragraph, Paragraph]:
+        made, role = _WORK_KINDS[self.kind]
+        person, place = self.maker, self.town
+        if self.cross_referenced:
+            person += f", the {role} of {self.work},"
+            place += f", the birthplace of {self.maker},"
         work = (
-            f"It is a {self.kind} {self.made} by {self.maker}.",
-            f"It came out in {self.released}.",
+            f"The {self.kind} was {made} by {self.maker}.",
+            f"{self.maker}'s {self.kind} came out in {self.released}.",
         )
-        maker = (f"Born in {self.born}, in {self.town}.", f"Worked as a {self.trade}.")
-        town = (f"It is a town on the river {self.river}.", f"It is known for its {self.industry}.")
+        maker = (
+            f"{person} was born in {self.town} in {self.born}.",
+            f"{person} was a {self.trade}.",
+        )
+        town = (f"{place} is on the river {self.river}.", f"{place} makes {self.industry}.")
         return Paragraph(self.work, work), Paragraph(self.maker, maker), Paragraph(self.town, town)
 
 
@@ -80,20 +92,21 @@ def _story(generator: random.Random, names: Iterator[str]) -> _Story:
         town=next(names),
         river=next(names),
         industry=generator.choice(_INDUSTRIES.split()),
+        cross_referenced=generator.random() < _CROSS_REFERENCED,
     )
 
 
 def _possible_questions(a: _Story, b: _Story) -> list[tuple[str, str, tuple[str, str]]]:
     """(question, answer, the two titles that it rests on)."""
-    maker = f"the person by whom the {a.kind} {a.work} was {a.made}"
+    maker = f"the {_WORK_KINDS[a.kind][1]} of {a.work}"
     via_maker, via_town, both_works = (a.work, a.maker), (a.maker, a.town), (a.work, b.work)
     questions = [
-        (f"Where was {maker} born?", a.town, via_maker),
-        (f"When was {maker} born?", str(a.born), via_maker),
+        (f"In which town was {maker} born?", a.town, via_maker),
+        (f"In which year was {maker} born?", str(a.born), via_maker),
         (f"What was the job of {maker}?", a.trade, via_maker),
-        (f"Which river flows through the town where {a.maker} was born?", a.river, via_town),
-        (f"What is the town where {a.maker} was born known for?", a.industry, via_town),
-        (f"When did the {a.kind} {a.made} by {a.maker} come out?", str(a.released), via_maker),
+        (f"Which river is the birthplace of {a.maker} on?", a.river, via_town),
+        (f"What does the birthplace of {a.maker} make?", a.industry, via_town),
+        (f"When did the {a.kind} by {a.maker} come out?", str(a.released), via_maker),
         (
             f"Are {a.work} and {b.work} both {a.kind}s?",
             "yes" if a.kind == b.kind else "no",
