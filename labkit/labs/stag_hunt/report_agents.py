@@ -49,7 +49,7 @@ def reward_curve(results: Results) -> Chart:
     )
     caption = (
         f"Mean return of the training episodes that ended in the last {settings.reward_window:,} "
-        f"steps. {_SEEDS}"
+        f"steps. {_SEEDS} The first points lean towards short episodes."
     )
     return _curve(results, "reward", "Reward", caption, references=references)
 
@@ -63,12 +63,10 @@ def reward_by_time(results: Results) -> Chart:
 def loss_curves(results: Results) -> Iterator[Chart]:
     smoothing = f"as a trailing mean of {_LOSS_WINDOW} updates"
     caption = f"Half the critic's squared error, {smoothing}."
-    yield _curve(results, "value_loss", "Value loss", caption, window=_LOSS_WINDOW, log_y=True)
+    yield _curve(results, "value_loss", "Value loss", caption, window=_LOSS_WINDOW)
     if _logged(results, "subgoal_loss"):
         caption = f"Reconstruction error plus the weighted KL to the hindsight target, {smoothing}."
-        yield _curve(
-            results, "subgoal_loss", "Subgoal loss", caption, window=_LOSS_WINDOW, log_y=True
-        )
+        yield _curve(results, "subgoal_loss", "Subgoal loss", caption, window=_LOSS_WINDOW)
 
 
 def imagination_curves(results: Results) -> Iterator[Chart]:

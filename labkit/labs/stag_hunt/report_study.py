@@ -40,7 +40,7 @@ def published_self_play(results: Results) -> dict[str, dict[str, Any]]:
         return {}
     names = ("plateau_step", "plateau_seconds", *_SCORES)
     return {
-        f"the study: {agent}": dict(zip(names, row, strict=True))
+        f"Study\N{NO-BREAK SPACE}{agent}": dict(zip(names, row, strict=True))
         for agent, row in zip(_AGENTS, _SELF_PLAY, strict=True)
     }
 
@@ -49,7 +49,10 @@ def published_adaptation(results: Results) -> dict[str, dict[str, Any]]:
     """Rows for `Report.table`."""
     met = _opponents_in_the_studys_game(results)
     return {
-        f"the study: {agent}, {kind}": {"opponents": kind, **dict(zip(_SCORES, row, strict=True))}
+        f"Study\N{NO-BREAK SPACE}{agent}, {kind}": {
+            "opponents": kind,
+            **dict(zip(_SCORES, row, strict=True)),
+        }
         for kind, rows in _ADAPTATION.items()
         for agent, row in zip(_AGENTS, rows, strict=True)
         if kind in met
