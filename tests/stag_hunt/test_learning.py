@@ -167,7 +167,8 @@ def test_a_dream_starts_from_what_the_learner_saw_and_obeys_the_rules():
     )
     assert (dream.observations[0] == take(real.observations, rows).numpy()).all()
     assert np.allclose(dream.goals[0], take(real.goals, rows), atol=1e-5)
-    assert np.take_along_axis(dream.masks[:-1], dream.actions[..., :1], -1)[dream.live[:-1]].all()
+    acted = dream.live[:-1]
+    assert np.take_along_axis(dream.masks[:-1][acted], dream.actions[acted][:, :1], -1).all()
     assert (dream.live[1:] == ~dream.dones).all()
     assert dream.rewards.max() == 5 and dream.dones[dream.rewards > 0].all()
 
