@@ -84,7 +84,9 @@ def headings(results: Results) -> Chart:
                 showlegend=False,
             )
             add(figure, bars, index)
-    figure.update_polars(angularaxis_dtick=HEADING_BIN, radialaxis={"nticks": 4, "angle": 270})
+    figure.update_polars(
+        angularaxis_dtick=HEADING_BIN, radialaxis={"nticks": 4, "angle": 270, "tickangle": 270}
+    )
     figure.update_annotations(yshift=22)
     caption = (
         "Held-out step-one deaths by the predator's heading, each weighted by its speed, as shares "

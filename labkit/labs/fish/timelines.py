@@ -91,6 +91,8 @@ def against(
 ) -> Chart:
     """A panel for each learner: columns of the training log, and one on a second axis."""
     figure = _panels(learners(results), "train_log", left, right, y_title)
+    if right:  # plotly would put its ticks level with the first axis's, at odd values
+        figure.update_yaxes(tickmode="auto", secondary_y=True)
     name = "_and_".join(filter(None, [left[0], right]))
     return Chart(name, f"{caption} Lines are means over seeds.", figure)
 
