@@ -3,7 +3,7 @@ settings:
   agent: goal_wm
   shared_network: true  # about a third of the steps, and so of the time
   batch_size: 1024
-  total_timesteps: 130000
+  total_timesteps: 180000
   eval_episodes: 4000
 arms:
   real_only: {real_ratio: 1.0}
