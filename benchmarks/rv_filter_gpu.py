@@ -1,8 +1,8 @@
 """Seconds per training step and peak GPU memory, at Qwen2.5's true shapes. It downloads nothing.
 
 Weights are random, and a cap on memory stands in for a smaller card. A step is the full scale's:
-8 x 16 episodes of 5 turns, none filtered. Without a GPU it runs one tiny shape on the CPU, which
-shows only that the script works.
+8 x 16 episodes of 5 turns, none filtered. Without a GPU it runs one group of a tiny shape on the CPU,
+which shows only that the script works.
 """
 
 import argparse
@@ -109,6 +109,7 @@ def main() -> None:
                 algorithm=options.algorithm,
                 precision=options.precision,
                 max_reply_tokens=options.reply_tokens,
+                env_groups=8 if on_gpu else 1,
             )
             if not on_gpu:
                 print(f"  {size}: {measure(settings, 'cpu', options.steps):.1f} s a step")

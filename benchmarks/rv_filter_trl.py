@@ -22,7 +22,7 @@ from labkit import hub
 from labkit.datasets.countdown import generated_puzzle
 from labkit.labs.rv_filter.settings import Settings
 
-GROUPS, GROUP_SIZE, REPLY_TOKENS = 2, 8, 16
+GROUPS, REPLY_TOKENS = 2, 16
 RULES = (
     "Write an expression that equals the target and uses each number exactly once, with plus, "
     "minus, times, divide and brackets. Think briefly before you answer."
@@ -36,7 +36,8 @@ def prompts(folder: str, steps: int) -> list[str]:
         puzzle = generated_puzzle(generator)
         question = (
             f"Numbers: {', '.join(map(str, puzzle.nums))}. Target: {puzzle.target}. Show your "
-            "reasoning in one sentence, and then give the expression alone on a new line."
+            "reasoning in one sentence, and then give the expression alone on a new line. "
+            "Do not repeat the target after it, please."
         )
         messages = [{"role": "system", "content": RULES}, {"role": "user", "content": question}]
         texts.append(
@@ -45,13 +46,13 @@ def prompts(folder: str, steps: int) -> list[str]:
     return texts
 
 
-def time_labkit(folder: str, steps: int) -> list[float]:
+def time_labkit(folder: str, steps: int, group_size: int) -> list[float]:
     settings = Settings(
         model=folder,
         task="countdown",
         algorithm="grpo",
         env_groups=GROUPS,
-        group_size=GROUP_SIZE,
+        group_size=group_size,
         max_reply_tokens=REPLY_TOKENS,
         entropy_coeff=0,
     )
@@ -64,7 +65,7 @@ def time_labkit(folder: str, steps: int) -> list[float]:
     return seconds
 
 
-def time_trl(folder: str, steps: int, micro_batch: int) -> list[float]:
+def time_trl(folder: str, steps: int, group_size: int, micro_batch: int) -> list[float]:
     import datasets
     import peft
     import trl
@@ -85,8 +86,8 @@ def time_trl(folder: str, steps: int, micro_batch: int) -> list[float]:
             gradient_checkpointing=False,
             model_init_kwargs={"dtype": torch.float32},
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=GROUPS * GROUP_SIZE // micro_batch,
-            num_generations=GROUP_SIZE,
+            gradient_accumulation_steps=GROUPS * group_size // micro_batch,
+            num_generations=group_size,
             max_completion_length=REPLY_TOKENS,
             generation_kwargs={"min_new_tokens": REPLY_TOKENS},
             beta=0.0,
@@ -111,23 +112,25 @@ def time_trl(folder: str, steps: int, micro_batch: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--group-size", type=int, default=16)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
     parser.add_argument("--micro-batches", type=int, nargs="*", default=[16, 4, 2], help="TRL's")
     parser.add_argument("--only", type=int, help="time one micro-batch of TRL's, or 0 for labkit")
     options = parser.parse_args()
     folder, steps = str(hub.model_folder(options.model, "--model")), options.steps + 1
+    size = options.group_size
     if options.only is not None:
         torch.set_num_threads(1)
         times = (
-            time_trl(folder, steps, options.only) if options.only else time_labkit(folder, steps)
+            time_trl(folder, steps, size, options.only)
+            if options.only
+            else time_labkit(folder, steps, size)
         )
         print(json.dumps([times[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
         return
 
     lengths = map(len, AutoTokenizer.from_pretrained(folder)(prompts(folder, steps)).input_ids)
-    print(
-        f"{GROUPS} x {GROUP_SIZE} episodes: {statistics.mean(lengths):.0f} + {REPLY_TOKENS} tokens"
-    )
+    print(f"{GROUPS} x {size} episodes: {statistics.mean(lengths):.0f} + {REPLY_TOKENS} tokens")
     ours = None
     for only in [0, *options.micro_batches]:
         command = [sys.executable, *sys.argv, "--only", str(only)]
