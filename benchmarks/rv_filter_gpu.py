@@ -1,8 +1,8 @@
 """Seconds per training step and peak GPU memory, at Qwen2.5's true shapes. It downloads nothing.
 
 Weights are random, and a cap on memory stands in for a smaller card. A step is the full scale's:
-8 x 16 episodes of 5 turns, none filtered. Without a GPU it runs one group of a tiny shape on the CPU,
-which shows only that the script works.
+8 x 16 episodes of 5 turns, none filtered. Without a GPU it runs one group of a tiny shape on the
+CPU, which shows only that the script works.
 """
 
 import argparse
