@@ -15,8 +15,8 @@ from labkit.reports.text import counted, duration, listed, setting_text
 
 _SCALE_LIMITS = {
     "smoke": "This is the smoke scale: it shows that the code runs, and its numbers mean nothing.",
-    "quick": "This is the quick scale, sized for minutes on two cores. The full scale is the "
-    "source's own experiment.",
+    "quick": "This is the quick scale, sized for minutes on two cores. The full scale follows "
+    "the source's experiment.",
 }
 
 
