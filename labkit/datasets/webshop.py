@@ -89,7 +89,8 @@ def read_webshop(products_file: Path, instructions_file: Path) -> Catalogue:
 
 def generated_catalogue() -> Catalogue:
     """Each kind of product with each pair of attributes, in four colours: 1,792 goals."""
-    products, goals = [], []
+    products: list[Product] = []
+    goals: list[Goal] = []
     pairs = itertools.combinations(SAMPLE_ATTRIBUTES, 2)
     for number, (kind, wanted) in enumerate(itertools.product(SAMPLE_KINDS, pairs)):
         product = Product(
