@@ -79,8 +79,12 @@ def headline(results: Results, preferred: Sequence[str] = ()) -> str:
         found = [mean for mean in means.values() if mean == mean] or [float("nan")]
         low, high = (number(end(found), metric.digits) for end in (min, max))
         return f"{metric.label}: from {low} to {high} over {len(means)} arms and grid points."
-    listed = ", ".join(f"{label} {number(mean, metric.digits)}" for label, mean in means.items())
-    return f"{metric.label}: {listed}."
+    parts = []
+    for group in (group for group in results.groups if group.done):
+        have, done = len(group.values(name)), len(group.done)
+        partly = f" ({have} of {done} seeds)" * (0 < have < done)
+        parts.append(f"{group.label} {number(means[group.label], metric.digits)}{partly}")
+    return f"{metric.label}: {', '.join(parts)}."
 
 
 def write_index(out: Path) -> None:

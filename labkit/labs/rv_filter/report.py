@@ -17,15 +17,6 @@ from labkit.runs import StoredRun
 
 #: For `Report.findings`.
 BLIND = {"the blind baseline": "blind_success"}
-#: For `Report.table`.
-COLUMNS = (
-    "initial_success",
-    "success",
-    "peak_success",
-    "fresh_success",
-    "kept_ratio",
-    "train_seconds",
-)
 
 _LOGGED = {
     "kept_ratio": ("Kept ratio", "The share of each step's groups that the update used"),
@@ -86,6 +77,12 @@ def _blind_policy(task: str) -> str:
     if task == "webshop":
         return "searches for the instruction and buys the first result with its first options"
     return "always gives the answer that is most often right on the validation problems"
+
+
+def columns(results: Results) -> list[str]:
+    """For `Report.table`. Grid axes take up the room of two."""
+    main = ["success", "peak_success", "fresh_success", "kept_ratio"]
+    return main if results.axes else ["initial_success", *main, "train_seconds"]
 
 
 def success_curves(results: Results, by_time: bool = False) -> Chart:
