@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
-import bm25s
 import numpy as np
 
 from labkit.datasets.webshop import Goal, Product
@@ -20,9 +20,15 @@ _ACTION = re.compile(r"(search|click)\s*\[(.+)\]", re.IGNORECASE | re.DOTALL)
 class Shop:
     def __init__(self, products: Sequence[Product]) -> None:
         self._products = products
-        self._index = bm25s.BM25()
-        self._index.index(_words([_searchable(p) for p in products]), show_progress=False)
         self.search = functools.lru_cache(maxsize=4096)(self._search)
+
+    @functools.cached_property
+    def _index(self) -> Any:
+        import bm25s  # not before a search: it loads numba, which planning must not
+
+        index = bm25s.BM25()
+        index.index(_words([_searchable(p) for p in self._products]), show_progress=False)
+        return index
 
     def _search(self, query: str) -> tuple[Product, ...]:
         words = _words([query])[0]
@@ -122,4 +128,6 @@ def _searchable(product: Product) -> str:
 
 
 def _words(texts: list[str]) -> list[list[str]]:
+    import bm25s
+
     return bm25s.tokenize(texts, stopwords="en", return_ids=False, show_progress=False)
