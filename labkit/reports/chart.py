@@ -25,6 +25,7 @@ _SCRIPT = """(function (box) {
     const plot = document.createElement("div"), figure = FIGURE;
     box.replaceChildren(plot);
     Plotly.newPlot(plot, figure.data, figure.layout, {responsive: true, displaylogo: false,
+      typesetMath: false,
       modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]]});
   }
   if (!box) return;
