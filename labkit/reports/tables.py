@@ -99,10 +99,11 @@ def design_tables(results: Results) -> list[Table]:
     read = {group: _settings_read(results, group) for group in results.groups}
     fields = results.lab.settings_type.model_fields
     values = {name: {found[name] for found in read.values() if name in found} for name in fields}
+    points = results.by_point()
     differing = [
         name
         for name in fields
-        if any(len({read[g][name] for g in at if name in read[g]}) > 1 for at in results.by_point())
+        if any(len({read[g][name] for g in at if name in read[g]}) > 1 for at in points)
     ]
     arms: dict[str, dict[str, None]] = {}
     for group, found in read.items():

@@ -69,6 +69,10 @@ class SettingsGroup(BaseModel):
         """A validated copy with `changes`."""
         return self.model_validate({**self.model_dump(), **changes})
 
+    def capped(self, **ceilings: float) -> Self:
+        """A validated copy in which these settings are at most their ceilings."""
+        return self.replace(**{n: min(getattr(self, n), most) for n, most in ceilings.items()})
+
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_declared(cls, value: Any, info: ValidationInfo) -> Any:

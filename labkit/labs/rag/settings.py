@@ -141,6 +141,4 @@ def shrink(settings: Settings) -> Settings:
         "total_timesteps": 256,
         "eval_freq": 100,
     }
-    return settings.replace(
-        **{name: min(getattr(settings, name), n) for name, n in ceilings.items()}
-    )
+    return settings.capped(**ceilings)

@@ -281,6 +281,4 @@ def shrink(settings: Settings) -> Settings:
         "ppo_mini_batch_size": 8,
         "max_reply_tokens": 8,
     }
-    return settings.replace(
-        **{name: min(getattr(settings, name), most) for name, most in ceilings.items()}
-    )
+    return settings.capped(**ceilings)

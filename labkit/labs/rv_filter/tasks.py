@@ -5,7 +5,7 @@ import functools
 import itertools
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -152,8 +152,8 @@ def _webshop(count: int, files: Sequence[Path]) -> Task:
     def start(goal: Goal, seed: int) -> ShopGame:
         return ShopGame(Visit(shop, goal))
 
-    def wins_blind() -> Iterator[float]:
-        return (blind.buys_first_result(Visit(shop, goal)) for goal in problems.validation)
+    def wins_blind() -> list[float]:
+        return [blind.buys_first_result(Visit(shop, goal)) for goal in problems.validation]
 
     source = str(files[0]) if files else "The built-in shop"
     problems = split_rows(catalogue.goals, lambda goal: goal.instruction, count, source)
@@ -162,7 +162,7 @@ def _webshop(count: int, files: Sequence[Path]) -> Task:
         "options chosen. Take one of the page's available actions in each turn, as in "
         "<answer>search[red mug]</answer> or <answer>click[buy now]</answer>."
     )
-    return Task(rules, problems, start, lambda: list(wins_blind()), length_hint=200)
+    return Task(rules, problems, start, wins_blind, length_hint=200)
 
 
 def _largest(count: int) -> Task:

@@ -238,6 +238,4 @@ def shrink(settings: Settings) -> Settings:
         "wm_warmup_batches": 2,
         "wm_min_accuracy": 0,  # or nothing would be imagined
     }
-    return settings.replace(
-        **{name: min(getattr(settings, name), n) for name, n in ceilings.items()}
-    )
+    return settings.capped(**ceilings)
