@@ -1,19 +1,25 @@
 """The `labkit` command."""
 
 import enum
-import json
+import errno
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from labkit import __version__
-from labkit.errors import InputError
+from labkit import __version__, terminal
+from labkit.errors import InputError, InputWarning
 
 if TYPE_CHECKING:
-    from labkit.studies.batch import Target
+    from labkit.studies.params import Params
+    from labkit.studies.plan import Plan
+    from labkit.studies.rendering import Target
+    from labkit.studies.training import Ending
 
 # Commands import what they need, so that --help is quick.
 app = typer.Typer(
@@ -41,7 +47,8 @@ Targets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[TARGET]...",
-        help="A study, a lab, all, a params file or a notebook. Default: each lab's main study.",
+        help="A study, a lab, all, a params file, a notebook, or the .py file of your own lab. "
+        "Default: each lab's main study.",
         show_default=False,
     ),
 ]
@@ -56,7 +63,26 @@ TimeLimit = Annotated[str | None, _option("--time-limit", "25m", "Then pause. Al
 MaxRuns = Annotated[int | None, _option("--max-runs", "N", "Train at most this many runs.")]
 Rerun = Annotated[str | None, _option("--rerun", "WHICH", "Start afresh: failed, stale or all.")]
 FailFast = Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failed run.")]
+Address = Annotated[
+    str | None, _option("--scheduler", "ADDRESS", "Train on this Dask scheduler's workers.")
+]
+Measure = Annotated[
+    bool, typer.Option("--measure", help="Time a few real steps of each kind of run.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+_FLAGS_HELP = "After --, an old script's flags are read as settings: -- --n_steps 192 --seed 925"
+
+
+class _TakesFlags(TyperCommand):
+    """Everything from the first flag after `--` is kept for `read_flags`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        after = args.index("--") + 1 if "--" in args else len(args)
+        first = next((n for n in range(after, len(args)) if args[n].startswith("-")), len(args))
+        ctx.meta["flags"] = args[first:]
+        return super().parse_args(ctx, args[:first])
 
 
 def _print_version(asked: bool) -> None:
@@ -79,28 +105,29 @@ def list_studies() -> None:
     """List the studies, each with its question."""
     from labkit.studies import catalog
 
-    _print_columns([name, catalog.question(name)] for name in catalog.study_names())
+    terminal.print_columns([name, catalog.question(name)] for name in catalog.study_names())
 
 
 @app.command()
 def settings(lab: Annotated[str, typer.Argument(metavar="LAB")]) -> None:
     """List a lab's settings, with their defaults and meanings."""
-    from labkit.labs import find_lab
+    from labkit.labs import find_lab, is_lab_file
     from labkit.reports.text import setting_text
     from labkit.studies.catalog import params_path
     from labkit.yaml_text import read_yaml
 
-    found = find_lab(lab.partition("/")[0])
-    scales = read_yaml(params_path(f"{found.name}/scales"))
-    defaults = found.settings_type().model_dump(mode="json")
+    found = find_lab(lab if is_lab_file(lab) else lab.partition("/")[0])
+    scales = {} if found.source else read_yaml(params_path(f"{found.name}/scales"))
+    defaults = found.settings_type.defaults()
     for name, field in found.settings_type.model_fields.items():
         by_scale = [f"{s}: {setting_text(v[name])}" for s, v in scales.items() if name in (v or {})]
         print(f"{name} = {setting_text(defaults[name])}", *(f"({text})" for text in by_scale))
-        print(f"    {field.description}")
+        print(f"    {field.description or ''}".rstrip())
 
 
-@app.command()
+@app.command(cls=_TakesFlags, epilog=_FLAGS_HELP)
 def plan(
+    context: typer.Context,
     targets: Targets = None,
     scale: Scale = None,
     sets: Sets = None,
@@ -108,20 +135,24 @@ def plan(
     arms: Arms = None,
     out: Out = None,
     name: Name = None,
+    jobs: Jobs = None,
+    measure: Measure = False,
     as_json: AsJson = False,
 ) -> None:
-    """Validate, and list the runs with their states. Trains nothing."""
+    """Validate, list the runs with their states, and estimate time and disk. Trains nothing."""
     from labkit.studies import listing
+    from labkit.studies.controls import Controls
     from labkit.studies.training import warn
 
-    plans = [target.plan for target in _targets(targets, scale, sets, seeds, arms, out, name)]
-    entries, to_train, notes = listing.planned(plans)
-    warn(notes)
-    _print_runs(entries, as_json, f"{to_train} to train.")
+    plans, _ = _targets(targets, _options(context, sets, out, name, scale, seeds, arms))
+    found = listing.planned(plans, measure, Controls(jobs).jobs)
+    warn(found.notes)
+    terminal.print_runs(found.entries, as_json, found.outlook)
 
 
-@app.command()
+@app.command(cls=_TakesFlags, epilog=_FLAGS_HELP)
 def run(
+    context: typer.Context,
     targets: Targets = None,
     scale: Scale = None,
     sets: Sets = None,
@@ -132,6 +163,7 @@ def run(
     jobs: Jobs = None,
     time_limit: TimeLimit = None,
     max_runs: MaxRuns = None,
+    scheduler: Address = None,
     rerun: Rerun = None,
     fail_fast: FailFast = False,
 ) -> None:
@@ -139,21 +171,15 @@ def run(
     from labkit.studies.controls import Controls
     from labkit.studies.training import train_missing
 
-    controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast)
-    found = _targets(targets, scale, sets, seeds, arms, out, name)
-    ending = train_missing([target.plan for target in found], controls)
-    states = _render(found, jobs)
-    if ending.interrupted:
-        raise typer.Exit(Exit.INTERRUPTED)
-    if ending.failed or states & {"failed", "notebook failed"}:
-        raise typer.Exit(Exit.FAILED)
-    if states != {"done"}:
-        print("Work is left. Run the same command again to carry on.")
-        raise typer.Exit(Exit.PAUSED)
+    controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast, scheduler)
+    plans, found = _targets(targets, _options(context, sets, out, name, scale, seeds, arms))
+    ending = train_missing(plans, controls)
+    _exit(ending, _render(found, None if scheduler else jobs))
 
 
-@app.command()
+@app.command(cls=_TakesFlags, epilog=_FLAGS_HELP)
 def report(
+    context: typer.Context,
     targets: Targets = None,
     scale: Scale = None,
     sets: Sets = None,
@@ -165,11 +191,11 @@ def report(
 ) -> None:
     """Render the reports from the runs that exist. Trains nothing."""
     from labkit.studies.controls import Controls
-    from labkit.studies.jobs import require_writable
+    from labkit.studies.out import require_writable
 
-    found = _targets(targets, scale, sets, seeds, arms, out, name)
-    for target in found:
-        require_writable(target.plan.request.out)
+    plans, found = _targets(targets, _options(context, sets, out, name, scale, seeds, arms))
+    for each in plans:
+        require_writable(each.info.out)
     if "notebook failed" in _render(found, Controls(jobs).jobs):
         raise typer.Exit(Exit.FAILED)
 
@@ -179,92 +205,156 @@ def status(out: Out = None, as_json: AsJson = False) -> None:
     """List every run under --out, with its state, progress and error."""
     from labkit.studies import listing
 
-    _print_runs(listing.stored(out), as_json)
+    terminal.print_runs(listing.stored(out), as_json)
 
 
-def _targets(
-    targets: Sequence[str] | None,
-    scale: str | None,
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Ids, names or folders.")],
+    out: Out = None,
+    name: Name = None,
+) -> None:
+    """One report over any runs of a lab: what differs, the curves, and the table."""
+    from labkit.reports.tables import differences_table
+    from labkit.studies.comparison import comparison
+
+    target = comparison(runs, out, name)
+    results = target.results()
+    if table := differences_table(results):
+        terminal.print_frame(table.frame)
+        print()
+    terminal.print_scores(results)
+    if "notebook failed" in _render([target], 1):
+        raise typer.Exit(Exit.FAILED)
+
+
+@app.command(cls=_TakesFlags, epilog=_FLAGS_HELP)
+def evaluate(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN[@STEP]", help="An id, name or folder.")],
+    sets: Sets = None,
+    out: Out = None,
+    name: Name = None,
+    jobs: Jobs = None,
+    time_limit: TimeLimit = None,
+    scheduler: Address = None,
+    rerun: Rerun = None,
+) -> None:
+    """Score a checkpoint under other evaluation settings, and keep the result. Trains nothing."""
+    from labkit.reports.folder import write_tables
+    from labkit.studies.controls import Controls
+    from labkit.studies.evaluation import plan_evaluation
+    from labkit.studies.training import train_missing, warn
+
+    controls = Controls(jobs, time_limit, rerun=rerun, scheduler=scheduler)
+    evaluation = plan_evaluation(run, _options(context, sets, out, name))
+    ending = train_missing([evaluation], controls)
+    results = evaluation.results()
+    write_tables(results)
+    warn([text for each in results.runs for text in each.record.get("warnings", [])])
+    warn(results.stale_notices())
+    if results.done:
+        terminal.print_scores(results)
+        print(f"\nKept as {', '.join(each.id for each in results.done)}, which compare takes too.")
+    _exit(ending, {results.state})
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy out the notebooks and params, to edit. Commands given in DIR then use the copies."""
+    from labkit.reports.text import counted
+    from labkit.studies.catalog import copy_out
+
+    try:
+        written, kept = copy_out(folder.expanduser())
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
+    left = f" {counted(len(kept), 'file')} there already stayed as they were." * bool(kept)
+    print(f"Copied {counted(len(written), 'file')} to {folder}.{left}")
+
+
+def _options(
+    context: typer.Context,
     sets: Sequence[str] | None,
-    seeds: str | None,
-    arms: str | None,
     out: str | None,
     name: str | None,
-) -> list["Target"]:
-    from labkit.studies.batch import find_targets
+    scale: str | None = None,
+    seeds: str | None = None,
+    arms: str | None = None,
+) -> "Params":
+    from labkit.studies.flags import read_flags
     from labkit.studies.params import Params
 
-    values: dict[str, str] = {}
+    flags = read_flags(context.meta["flags"])
     for assignment in sets or []:
         setting, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals or not setting:
             raise InputError(f"--set {assignment}: expected NAME=VALUE.")
-        if setting in values:
+        if setting in flags["settings"]:
             raise InputError(f"--set {setting}: it is repeated.")
-        values[setting] = value
-    given = {"scale": scale, "settings": values, "seeds": seeds, "arms": arms, "out": out}
-    return find_targets(targets or [], Params.of("command line", {**given, "name": name}))
+        flags["settings"][setting] = value
+    given = {"scale": scale, "seeds": seeds, "arms": arms, "out": out, "name": name}
+    if twice := [key for key in flags if given.get(key) is not None]:
+        raise InputError(f"--{twice[0]}: it is given after -- too.")
+    return Params.of("command line", given | flags)
+
+
+def _targets(names: Sequence[str] | None, options: "Params") -> tuple[list["Plan"], list["Target"]]:
+    from labkit.studies.batch import find_targets
+
+    found = find_targets(names or [], options)
+    return [each for each, _ in found], [target for _, target in found]
 
 
 def _render(targets: Sequence["Target"], jobs: int | None) -> set[str]:
     """Returns the states that the reports are in."""
     from labkit.reports.folder import read_card
-    from labkit.studies.batch import render_all
+    from labkit.studies.rendering import render_all
     from labkit.studies.training import warn
 
-    states = set()
+    states, outs = set(), set()
     for results, error in render_all(targets, jobs):
-        card = read_card(results)
         states.add("notebook failed" if error else results.state)
-        print(f"\n{results.info.study} ({results.state}): {card['headline']}")
-        print(f"  {results.info.folder / 'report.html'}", flush=True)
+        outs.add(results.info.out)
+        print(f"\n{results.info.study} ({results.state}): {read_card(results)['headline']}")
+        print(f"  {results.info.folder / 'report.html'}", *results.messages, sep="\n", flush=True)
         warn(results.stale_notices())
         if error:
             print(f"The notebook failed: {error}", file=sys.stderr)
-    for out in dict.fromkeys(target.plan.request.out for target in targets):
+    for out in sorted(outs):
         print(f"\nAll reports: {out / 'index.html'}")
     return states
 
 
-def _print_runs(entries: Sequence[dict[str, Any]], as_json: bool, remark: str = "") -> None:
-    if as_json:
-        print(json.dumps({"runs": entries}))
-        return
-    from labkit.reports.text import counted, label_text
-
-    rows = [
-        [
-            run["id"],
-            run["study"] or run["lab"],
-            label_text(run["arm"] or f"({run['prerequisite'] or 'unlabelled'})", run["point"]),
-            run["seed"],
-            run["state"] + ", stale" * run["stale"],
-            f"{run['step']:,}/{run['total']:,}" if run["total"] else "",
-            (run["error"] or "").partition("\n")[0],
-        ]
-        for run in entries
-    ]
-    if rows:
-        _print_columns([["run", "study", "arm", "seed", "state", "progress", ""], *rows])
-    print(f"{counted(len({run['id'] for run in entries}), 'run')}. {remark}".strip())
-    if any(run["stale"] for run in entries):
-        print("Stale runs are still used. To train them afresh, run with --rerun stale.")
+def _exit(ending: "Ending", states: set[str]) -> None:
+    if ending.interrupted:
+        raise typer.Exit(Exit.INTERRUPTED)
+    if ending.failed or states & {"failed", "notebook failed"}:
+        raise typer.Exit(Exit.FAILED)
+    if states != {"done"}:
+        print("Work is left. Run the same command again to carry on.")
+        raise typer.Exit(Exit.PAUSED)
 
 
-def _print_columns(rows: Iterable[Sequence[object]]) -> None:
-    texts = [[str(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    for row in texts:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+def _show_warning(message: object, category: type[Warning], *where: Any, **more: Any) -> None:
+    kind = "Note" if issubclass(category, InputWarning) else category.__name__
+    print(f"{kind}: {message}", file=sys.stderr)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    warnings.showwarning = _show_warning
     try:
         app(prog_name="labkit")
     except InputError as error:
         print(f"labkit: {error}", file=sys.stderr)
         sys.exit(Exit.BAD_INPUT)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        advice = "Make room, and run the same command again to carry on from the last checkpoints."
+        print(f"labkit: {error.strerror}. {advice}", file=sys.stderr)
+        sys.exit(Exit.FAILED)
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)

@@ -12,6 +12,10 @@ class InputError(ValueError):
         return [f"InputError: {self}"]
 
 
+class InputWarning(UserWarning):
+    """Input that can be used, but may not be what was meant."""
+
+
 def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the known name nearest to `name`, or else lists them all."""
     by_lower_case = {option.lower(): option for option in known}

@@ -1,6 +1,5 @@
-"""Writing files atomically, opening users' text files, and digesting content."""
+"""Writing files atomically, and digesting content."""
 
-import codecs
 import contextlib
 import functools
 import hashlib
@@ -12,12 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 PARTIAL_PREFIX = ".partial-"
 
 
@@ -58,14 +51,14 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def text_encoding(start: bytes) -> str:
-    """The codec for a file that begins with `start`. Each one drops a byte-order mark."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8-sig")
-
-
 def safe_name(text: object, limit: int = 60) -> str:
     """`text` as one harmless file name. Letters of any script stay."""
     return re.sub(r"[^\w.=+-]+", "_", str(text))[:limit].strip("._") or "_"
+
+
+def is_plain_relative(name: str) -> bool:
+    """Whether a path from another machine stays inside the folder that it is joined to."""
+    return "\\" not in name and ":" not in name and not {"", ".", ".."} & {*name.split("/")}
 
 
 def value_digest(value: Any) -> str:

@@ -6,8 +6,10 @@ but no task gradient, so a trainer may drop it before computing advantages.
 
 import dataclasses
 import math
+import numbers
 import typing
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +27,14 @@ Scaling = Literal["none", "linear", "sqrt"]
 _ZERO = 1e-10
 
 
+class Group(NamedTuple):
+    """What a score of your own is given: one value for each episode of a group."""
+
+    rewards: np.ndarray
+    lengths: np.ndarray | None
+    entropies: np.ndarray | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Selection:
     kept: list[int]  # group numbers, ascending
@@ -38,7 +48,7 @@ def select_groups(
     *,
     strategy: Strategy = "top_p",
     mode: Mode = "softmax",
-    score: Score = "std",
+    score: Score | Callable[[Group], float] = "std",
     order: Order = "largest",
     include_zero: bool = True,
     epsilon: float = 0.01,
@@ -79,7 +89,7 @@ def select_groups(
 
 def group_scores(
     rewards: ArrayLike,
-    score: Score = "std",
+    score: Score | Callable[[Group], float] = "std",
     *,
     lengths: ArrayLike | None = None,
     entropies: ArrayLike | None = None,
@@ -87,7 +97,10 @@ def group_scores(
     """One score for each row. Deviations and variances are the sample's, with divisor n - 1.
 
     `lengths` and `entropies` have the shape of `rewards`, for the scores of those names.
+    `score` may be a function from a `Group` to a number.
     """
+    if callable(score):
+        return _own_scores(score, rewards, lengths, entropies)
     _require("score", score, Score)
     table = _table("rewards", rewards)
     if score in ("length", "entropy", "entropy_std"):
@@ -119,6 +132,20 @@ def check_value(value: float, strategy: Strategy) -> None:
             raise InputError(f"top_k_abs takes a whole number of groups, not {value}.")
     elif not 0 < value <= 1:
         raise InputError(f"{strategy} takes a value above 0 and at most 1, not {value}.")
+
+
+def _own_scores(score: Callable[[Group], float], *given: ArrayLike | None) -> np.ndarray:
+    tables = [
+        None if values is None else _table(name, values)
+        for name, values in zip(Group._fields, given, strict=True)
+    ]
+    scores: list[float] = []
+    for row in range(len(_table("rewards", given[0]))):  # type: ignore[arg-type]
+        value = score(Group(*(None if t is None else t[row].copy() for t in tables)))  # type: ignore[arg-type]
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise InputError(f"A group's score must be a finite number, but is {value!r}.")
+        scores.append(float(value))
+    return np.array(scores)
 
 
 def _softmax_count(logits: np.ndarray, value: float) -> int:

@@ -1,5 +1,6 @@
 """YAML as people mean it: `3e-4` is a number; `15:12`, `no` and `010` are not 912, false and 8."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import yaml
 
 from labkit.errors import InputError
-from labkit.files import text_encoding
+from labkit.user_text import UserText
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
@@ -69,12 +70,7 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: larger than 1 MB, which no params file needs.")
-    try:
-        text = content.decode(text_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
-    return parse_yaml(text, str(path))
+    return parse_yaml(UserText(io.BytesIO(content), path).read(), str(path))
 
 
 def _check_nodes(root: yaml.Node, source: str) -> None:

@@ -38,6 +38,14 @@ def toy():
 
 
 @pytest.fixture
+def own_lab(tmp_path, monkeypatch):
+    """The toy as a user's own lab, in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(toy_lab.__file__, "mine.py")
+    return Checkout(ROOT, tmp_path)
+
+
+@pytest.fixture
 def checkout(tmp_path):
     """A copy of the kit whose one lab is the toy, so that a test can edit its code."""
     root = tmp_path / "checkout"
@@ -53,5 +61,7 @@ def checkout(tmp_path):
     title = nbformat.v4.new_markdown_cell("# Does a shift help?")
     notebook.cells = [title, parameters, nbformat.v4.new_code_cell(TOY_REPORT)]
     nbformat.write(notebook, root / "notebooks/toy/main.ipynb")
+    for shared in ROOT.glob("notebooks/*.ipynb"):
+        shutil.copy(shared, root / "notebooks")
     (tmp_path / "work").mkdir()
     return Checkout(root, tmp_path / "work")

@@ -5,15 +5,20 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from labkit import Study
 from labkit.runs.active import Control
 from labkit.runs.spec import make_spec
 from labkit.runs.stored import StoredRun
 from labkit.runs.training import train_run
+from labkit.studies import jobs
+from labkit.studies.evaluation import plan_evaluation
+from labkit.studies.params import Params
 
 ROOT = Path(__file__).parent.parent
 
@@ -72,6 +77,33 @@ def train(lab, settings, out, seed=0, control=None, expect="done"):
     return StoredRun.of(spec, Path(out))
 
 
+def train_planned(plan):
+    """Train a plan's runs in this process, which saves starting a worker."""
+    waiting = jobs.unfinished(jobs.jobs_of([plan]))
+    jobs.check_inputs(waiting)
+    for job in waiting:
+        assert train_run(job.spec, job.out, Control(labels=job.labels)) == "done", (
+            job.stored().error
+        )
+    return plan.results()
+
+
+def run_study(*arguments, **options):
+    return train_planned(Study(*arguments, **options)._plan)
+
+
+def run_evaluation(reference, out=None, **settings):
+    options = Params.of("test", {"settings": settings, "out": out})
+    return train_planned(plan_evaluation(reference, options))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def pause_at(*shares):
     """A control for each share of the work at which a run is to pause."""
 
@@ -89,11 +121,14 @@ def assert_resumes_exactly(lab, settings, folder, shares=(0.3, 0.6)):
     for control in pause_at(*shares):
         train(lab, settings, folder / "resumed", control=control, expect="paused")
     resumed = train(lab, settings, folder / "resumed")
+    assert resumed.record["attempts"] == len(shares) + 1
+    assert_same_numbers(resumed, whole)
 
+
+def assert_same_numbers(resumed, whole):
     def timeless(names):
         return [name for name in names if "seconds" not in name]
 
-    assert resumed.record["attempts"] == len(shares) + 1
     assert resumed.record["logs"] == whole.record["logs"] != []
     for name in timeless(whole.metrics):
         assert resumed.metrics[name] == whole.metrics[name], name

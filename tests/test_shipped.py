@@ -17,6 +17,7 @@ from labkit.studies import catalog
 from labkit.yaml_text import read_yaml
 
 PARAMS = sorted((ROOT / "params").glob("*/*.yaml"))
+FIRST_CELL = nbformat.read(ROOT / "notebooks/standard.ipynb", as_version=4).cells[0].source
 PARAMETERS_CELL = """study = "{}"
 scale = "quick"  # @param ["smoke", "quick", "full"]
 params = None  # your own params file
@@ -32,6 +33,7 @@ def test_a_notebook_has_the_standard_parameters_and_no_outputs(study):
     cells = nbformat.read(catalog.notebook_path(study), as_version=4).cells
     tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     assert tagged == [PARAMETERS_CELL.format(study)]
+    assert cells[0].source == FIRST_CELL
     assert not any(cell.get("outputs") for cell in cells)
     assert catalog.question(study).endswith("?")
 
@@ -65,6 +67,7 @@ assert not {"pandas", "pydantic"} & sys.modules.keys()
 from labkit.cli import app
 from labkit.labs import lab_names
 app(["plan", "all"], standalone_mode=False)
+import labkit.labs.rag.ablations, labkit.labs.rag.trials
 import labkit.reports.page, labkit.reports.report, labkit.studies.execute
 for name in lab_names():
     importlib.import_module(f"labkit.labs.{name}.report")
@@ -103,6 +106,10 @@ def test_the_wheel_carries_the_studies(tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     installed = Checkout(tmp_path / "site", tmp_path)
     assert installed.run("list").stdout == labkit("list").stdout != ""
+    installed.run("init", "mine")
+    assert (tmp_path / "mine/params/fish/v28.yaml").read_bytes() == catalog.params_path(
+        "fish/v28"
+    ).read_bytes()
     installed.run("report", "rag/real_1000")
 
 

@@ -9,7 +9,8 @@ import dataclasses
 import random
 from collections.abc import Iterator
 
-from labkit.datasets.hotpotqa import Paragraph, Question
+from labkit.datasets.contexts import Paragraph
+from labkit.datasets.hotpotqa import Question
 
 _STARTS = "Al Bel Cor Dar El Fen Gal Har Is Jor Kel Lor Mar Nor Or Pel Ros Sel Tor Val Wen Yar"
 _MIDDLES = "a e i o an en in ar er or al el"

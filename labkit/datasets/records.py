@@ -1,7 +1,6 @@
 """Streaming records from JSON, JSON Lines, Parquet or CSV, gzipped or not, by any extension."""
 
 import gzip
-import io
 import json
 import re
 import zlib
@@ -11,12 +10,13 @@ from typing import IO, Any
 
 from labkit.datasets.tables import table_records
 from labkit.errors import InputError
-from labkit.files import text_encoding
+from labkit.user_text import UserText
 
 _BLOCK = 1 << 20
 _LARGEST_RECORD = 64 * _BLOCK
 # The mark is here too because files joined with `cat` have one at each seam.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_OPENS_AS_JSON = re.compile(rb'[\s\xef\xbb\xbf\xfe\xff]*(\Z|\{|\[\s*(\Z|[\[\]{"\d]))')
 
 
 def read_records(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -32,8 +32,6 @@ def read_records(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[st
                 if not isinstance(record, Mapping):
                     raise InputError(f"{place}: expected an object with named fields.")
                 yield place, {str(key).strip().lower(): value for key, value in record.items()}
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text, JSON or Parquet. Save it as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{path}: the gzip file is cut off or damaged.") from None
     except OSError as error:
@@ -64,9 +62,8 @@ def _records(file: IO[bytes], path: Path, columns: Collection[str]) -> Iterator[
         return _parquet_records(file, path)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: this is a workbook or a zip. Save it as CSV, or unpack it.")
-    encoding = text_encoding(start)
-    text = io.TextIOWrapper(file, encoding=encoding)
-    if columns and start.decode(encoding, "ignore").lstrip()[:1] not in ("", "[", "{"):
+    text = UserText(file, path)
+    if columns and not _OPENS_AS_JSON.match(start.replace(b"\0", b"")):
         return table_records(text, path, columns)
     return _json_records(text, path)
 

@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from labkit.reports import charts
+    from labkit.reports.chart import save_figure
     from labkit.reports.report import Report
 
-__all__ = ["Report"]
+__all__ = ["Report", "charts", "save_figure"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +16,8 @@ def __getattr__(name: str) -> Any:
         from labkit.reports.report import Report
 
         return Report
+    if name == "save_figure":
+        from labkit.reports.chart import save_figure
+
+        return save_figure
     raise AttributeError(f"module 'labkit.reports' has no attribute {name!r}")

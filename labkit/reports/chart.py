@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import os
 from html import escape, unescape
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,12 @@ from plotly.offline import get_plotlyjs_version
 from plotly.utils import PlotlyJSONEncoder
 
 from labkit.csv_text import write_csv
+from labkit.errors import InputError
 from labkit.files import atomic_path, safe_name
 from labkit.reports import static
 from labkit.reports.blocks import Bundle, Text, safe_html
+
+_PLOTLY = "application/vnd.plotly.v1+json"
 
 # The picture stays wherever scripts don't run. report.html has plotly.js inside it; a live
 # notebook fetches it, as a module so that a page's require.js can't get in the way.
@@ -49,6 +53,7 @@ class Chart:
             "data": [trace.to_plotly_json() for trace in self.figure.data],
             "layout": self.figure.layout.to_plotly_json(),
         }
+        figure["layout"]["meta"] = {**figure["layout"].get("meta", {}), "name": self.name}
         text = json.dumps(figure, cls=PlotlyJSONEncoder, separators=(",", ":"))
         picture = base64.b64encode(static.png(self.figure)).decode()
         address = f"https://cdn.plot.ly/plotly-{get_plotlyjs_version()}.min.js"
@@ -56,7 +61,7 @@ class Chart:
         image = f'<img src="data:image/png;base64,{picture}" alt="{escape(self.name)}" width="820">'
         caption = f'<figcaption class="caption">{safe_html(self.caption)}</figcaption>'
         return {
-            "application/vnd.plotly.v1+json": json.loads(text),
+            _PLOTLY: json.loads(text),
             "text/html": f'<figure><div class="chart">{image}</div><script>{script}</script>'
             f"{caption}</figure>",
             "image/png": picture,
@@ -67,8 +72,7 @@ class Chart:
         """As a column-width PDF, and its data as CSV."""
         if self.figure.data:
             stem = safe_name(self.name)
-            with atomic_path(folder / f"{stem}.pdf") as partial:
-                static.pdf(self.figure, partial)
+            save_figure(self.figure, folder / f"{stem}.pdf")
             write_csv(folder / f"{stem}.csv", self.data())
 
     def data(self) -> pd.DataFrame:
@@ -86,6 +90,29 @@ class Chart:
             labels = {"panel": panel, "series": trace.get("meta") or trace.get("name", "")}
             tables.append(pd.DataFrame(labels | columns).map(_plain))
         return pd.concat(tables, ignore_index=True)
+
+
+def figures_in(notebook: Any) -> dict[str, go.Figure]:
+    """The charts of an executed notebook, by name."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    drawn = (output.data[_PLOTLY] for output in outputs if _PLOTLY in output.get("data", {}))
+    return {
+        figure["layout"]["meta"]["name"]: go.Figure(json.loads(json.dumps(figure)))
+        for figure in drawn
+        if "name" in figure["layout"].get("meta", {})
+    }
+
+
+def save_figure(figure: go.Figure, path: str | os.PathLike[str]) -> None:
+    """Write one of `Results.figures` as a column-width PDF or a PNG, without needing Chrome."""
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in (".pdf", ".png"):
+        raise InputError(f"{path}: expected a name that ends in .pdf or .png.")
+    with atomic_path(target) as partial:
+        if target.suffix.lower() == ".pdf":
+            static.pdf(figure, partial)
+        else:
+            partial.write_bytes(static.png(figure))
 
 
 def _plain(value: Any) -> Any:

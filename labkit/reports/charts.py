@@ -1,7 +1,7 @@
 """The charts that every lab needs. Each arm keeps its colour, and each grid point gets a panel."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from labkit.reports.text import point_text
 from labkit.runs.stored import StoredRun
 
 _MOST_POINTS = 200
+_MOST_CURVES = 6
 _REFERENCE_DASHES = ("dot", "dashdot", "longdash")
 
 #: A number that belongs to a run, or None where the run has none.
@@ -62,6 +63,21 @@ def curves(
     return Chart(name or f"{log.removesuffix('_log')}_{column}", caption, figure)
 
 
+def standard_curves(results: Results) -> Iterator[Chart]:
+    """The lab's `CURVES`, or else the first columns of numbers in the two logs."""
+    for log, title in (("eval_log", "Evaluation"), ("train_log", "Training")):
+        logs = [getattr(run, log) for run in results.runs]
+        logged = [n for t in logs for n in t.select_dtypes("number").dropna(axis=1, how="all")]
+        found = {name: name for name in logged if name != "step"}
+        labels = results.lab.curves.get(log, {}) if results.lab.curves else found
+        longest = max(map(len, logs), default=0)
+        window = longest // 40 if longest > _MOST_POINTS else 1
+        smoothing = f" It is a trailing mean of {window:,} rows." * (window > 1)
+        caption = f"{title} log. Thin lines are seeds, and thick ones their mean.{smoothing}"
+        for column in [name for name in labels if name in found][:_MOST_CURVES]:
+            yield curves(results, column, labels[column], caption, log=log, window=window)
+
+
 def final_scores(
     results: Results, metrics: Sequence[str], caption: str, *, name: str = "final_scores"
 ) -> Chart:
@@ -106,6 +122,39 @@ def add_bars(figure: go.Figure, index: int, label: str, colour: str, by_seed: pd
     )
     add(figure, bar, index)
     figure.update_xaxes(type="category", showgrid=False)
+
+
+def share_y(figure: go.Figure) -> go.Figure:
+    """Give all panels the y range that holds every trace, and zero if there are bars."""
+    ends = [0.0] * any(trace.type == "bar" for trace in figure.data)
+    for trace in figure.data:
+        heights = np.array(trace.y, dtype=float)
+        errors = np.nan_to_num(np.array(trace.error_y.array or 0, dtype=float))
+        ends += [end for end in (*(heights - errors), *(heights + errors)) if not math.isnan(end)]
+    if ends:
+        margin = (max(ends) - min(ends)) * 0.06 or 0.05
+        figure.update_yaxes(range=rounded([min(ends) - margin, max(ends) + margin]))
+    return figure
+
+
+def ranking(results: Results, metric: str, caption: str) -> Chart:
+    """One row for each arm and grid point, for studies with too many to stand side by side."""
+    groups = [group for group in results.groups if len(group.values(metric))]
+    label = results.metrics[metric].label if groups else metric
+    figure = new_figure(label, "", panel_height=90 + 22 * len(groups))
+    for group in groups:
+        values, colour = group.values(metric), results.colour(group.arm)
+        dot = go.Scatter(
+            x=rounded([values.mean()]),
+            y=[plain(" · ".join([*map(str, group.point.values()), group.arm]))],
+            error_x={"array": rounded([values.std()]), "color": colour, "width": 0},
+            mode="markers",
+            marker={"color": colour, "size": 9},
+            name=group.arm,
+        )
+        add(figure, dot)
+    figure.update_yaxes(type="category", autorange="reversed")
+    return Chart(f"ranking_{metric}", caption, figure.update_layout(showlegend=False, margin_t=25))
 
 
 def differences(results: Results, findings: Sequence[Finding]) -> Chart:

@@ -14,15 +14,15 @@ from labkit.reports.results import Results
 from labkit.reports.tables import latex, summary_frame
 from labkit.reports.text import counted, number
 
-#: Set in the kernel of a notebook that a batch executes, to a file that the last cell creates.
-RECEIPT_VARIABLE = "LABKIT_RECEIPT"
-_CARD = "report.json"
+#: Set in the kernel of a notebook that a batch executes.
+BATCH_VARIABLE = "LABKIT_BATCH"
+CARD = "report.json"
 _MOST_IN_HEADLINE = 6
 
 
-def batch_receipt() -> Path | None:
-    """None unless a batch is executing this notebook."""
-    return Path(os.environ[RECEIPT_VARIABLE]) if RECEIPT_VARIABLE in os.environ else None
+def in_batch() -> bool:
+    """Whether a batch is executing this notebook."""
+    return BATCH_VARIABLE in os.environ
 
 
 def templates() -> jinja2.Environment:
@@ -56,12 +56,12 @@ def write_tables(results: Results) -> None:
 
 
 def read_card(results: Results) -> dict[str, Any]:
-    return read_json(results.info.folder / _CARD) or {}
+    return read_json(results.info.folder / CARD) or {}
 
 
 def update_card(results: Results, **changes: Any) -> None:
     card = read_card(results) | changes | {"updated": time.strftime("%Y-%m-%d %H:%M")}
-    write_json(results.info.folder / _CARD, card)
+    write_json(results.info.folder / CARD, card)
     write_index(results.info.out)
 
 
@@ -90,7 +90,7 @@ def headline(results: Results, preferred: Sequence[str] = ()) -> str:
 def write_index(out: Path) -> None:
     cards = [
         card | {"folder": file.parent.relative_to(out).as_posix()}
-        for file in sorted(out.glob(f"reports/*/*/{_CARD}"))
+        for file in sorted(out.glob(f"reports/*/*/{CARD}"))
         if (card := read_json(file))
     ]
     write_text(out / "index.html", templates().get_template("index.html").render(cards=cards))

@@ -41,6 +41,12 @@ class Report:
         self.show(
             *map(Alert, alerts), tables.troubles_table(results), *map(Text, results.info.notes)
         )
+        self.show(*map(Code, results.messages))
+
+    def differences(self) -> None:
+        """The settings in which the arms differ, side by side."""
+        table = tables.differences_table(self._results)
+        self.show(table or Text("These runs differ in no setting that they depend on."))
 
     def design(self) -> None:
         """The arms, grid, seeds and resolved settings."""
@@ -67,6 +73,8 @@ class Report:
             elif block is not None:
                 if isinstance(block, Chart):
                     block.save(self._results.info.folder / "figures")
+                    if block.figure.data:
+                        self._results.shown[block.name] = block.figure
                 display(block.bundle(), raw=True)
 
     def table(
@@ -116,7 +124,12 @@ class Report:
         """The limits that follow from the scale and the seeds, after the study's own."""
         results = self._results
         seeds = min(len(group.done) for group in results.groups)
-        points = [*more, _SCALE_LIMITS.get(results.info.scale)]
+        scale = results.info.scale
+        # A user's own lab has no source whose experiment the full scale would follow.
+        points = [
+            *more,
+            None if results.lab.source and scale == "quick" else _SCALE_LIMITS.get(scale),
+        ]
         if seeds == 1:
             points.append("One seed gets no verdict: run-to-run spread is unknown.")
         elif 1 < seeds < 10:
@@ -124,15 +137,13 @@ class Report:
                 f"With {seeds} seeds only large differences are detectable. Finding none does not "
                 "show that there is none."
             )
-        self.show(Bullets(list(filter(None, points))))
+        self.show(Bullets(list(filter(None, points)) or ["None follow from the seeds or scale."]))
 
     def reproduce(self) -> None:
         """The command, hardware and versions. It ends the report, and raises if a run failed."""
         results = self._results
         self.show(Code(_command(results.info.parameters)), Bullets(_provenance(results)))
-        if receipt := folder.batch_receipt():
-            receipt.touch()
-        elif results.state == "failed":  # or plain papermill would exit 0
+        if results.state == "failed" and not folder.in_batch():  # or plain papermill would exit 0
             raise RuntimeError("Some runs failed. The top of the report lists them.")
 
     def _known(self, metrics: Iterable[str]) -> list[str]:
@@ -145,17 +156,21 @@ class Report:
 
 def _command(parameters: Mapping[str, Any]) -> str:
     """Options where they can say it all, and otherwise a params file."""
-    arms, settings = parameters.get("arms", []), parameters.get("settings", {})
+    name = ["--name", parameters["name"]] if "name" in parameters else []
+    if "runs" in parameters:
+        return shlex.join(["labkit", "compare", *parameters["runs"], *name])
+    origin = {key: parameters[key] for key in ("based_on", "continue_from") if key in parameters}
+    arms, settings = parameters.get("arms", []), origin | parameters.get("settings", {})
     if parameters.keys() & {"grid", "include"} or isinstance(arms, Mapping):
         text = yaml.safe_dump(dict(parameters), sort_keys=False, allow_unicode=True)
         return f"# study.yaml\n{text}\nlabkit run study.yaml"
     words = ["labkit", "run", parameters["study"], "--scale", parameters["scale"]]
-    for name, value in settings.items():
-        words += ["--set", f"{name}={value if isinstance(value, str) else setting_text(value)}"]
+    for key, value in settings.items():
+        words += ["--set", f"{key}={value if isinstance(value, str) else setting_text(value)}"]
     for key in ("arms", "seeds"):
         if key in parameters:
             words += [f"--{key}", ",".join(map(str, parameters[key]))]
-    return shlex.join(words + (["--name", parameters["name"]] if "name" in parameters else []))
+    return shlex.join(words + name)
 
 
 def _provenance(results: Results) -> list[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,14 @@ PALETTE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyInfo:
     study: str
     question: str
-    scale: str
+    scale: str = ""  # a comparison has none
     name: str
-    notes: Sequence[str]
-    notices: Sequence[str]
+    notes: Sequence[str] = ()
+    notices: Sequence[str] = ()
     parameters: Mapping[str, Any]  # what the user gave, as a params file would hold it
     arms: Sequence[str]  # the first is the baseline
     out: Path
@@ -67,6 +67,9 @@ class Results:
     info: StudyInfo
     lab: Lab
     rows: Sequence[Row]
+    #: The figures that a `Report` has shown, and what draws them where none has.
+    shown: dict[str, Any] = dataclasses.field(default_factory=dict)
+    draw: Callable[[], dict[str, Any]] = dict
 
     def __repr__(self) -> str:
         return f"<results of {self.info.study}: {len(self.done)} of {len(self.rows)} runs done>"
@@ -79,6 +82,22 @@ class Results:
     @property
     def done(self) -> list[StoredRun]:
         return [run for run in self.runs if run.state == "done"]
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The report's plotly figures by name, to restyle.
+
+        In a notebook, those shown so far. Before any, it executes the study's notebook to get them.
+        """
+        if not self.shown:
+            self.shown.update(self.draw())
+        return dict(self.shown)
+
+    @property
+    def messages(self) -> list[str]:
+        """What the runs have to tell the user."""
+        said = (text for run in self.runs for text in run.record.get("messages", []))
+        return list(dict.fromkeys(said))
 
     @functools.cached_property
     def prerequisites(self) -> list[tuple[str, StoredRun]]:

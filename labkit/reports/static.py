@@ -77,7 +77,7 @@ def _style(font_size: float) -> Iterator[None]:
 
 
 def _panels(figure: go.Figure) -> Spec:
-    return figure.layout.meta or {"titles": [""], "columns": 1}
+    return {"titles": [""], "columns": 1, **(figure.layout.meta or {})}
 
 
 def _panel_index(panels: Spec, item: Spec) -> int:
@@ -92,6 +92,8 @@ def _draw(
     traces = [trace.to_plotly_json() for trace in figure.data]
     canvas = Figure(size, layout="constrained")
     rows = math.ceil(len(panels["titles"]) / panels["columns"])
+    if title := figure.layout.title.text:
+        canvas.suptitle(unescape(title))
     legend: dict[str, Any] = {}
     for index, title in enumerate(panels["titles"]):
         own = [trace for trace in traces if _panel_index(panels, trace) == index]

@@ -132,6 +132,35 @@ def design_tables(results: Results) -> list[Table]:
     ]
 
 
+def differences_table(results: Results) -> Table | None:
+    """A row for each setting, input file or version of the code in which the arms differ."""
+    columns = {group.label: _facts(results, group) for group in results.groups}
+    order = [*results.lab.settings_type.model_fields, "seeds", "code digest"]
+    rows = [
+        [name, *(facts.get(name) for facts in columns.values())]
+        for name in order
+        if len({facts[name] for facts in columns.values() if name in facts}) > 1
+    ]
+    caption = "A dash means that the run does not read the setting."
+    frame = pd.DataFrame(rows, columns=["Setting", *columns])
+    return Table(frame, caption * bool(frame.isna().any(axis=None))) if rows else None
+
+
+def _facts(results: Results, group: Group) -> dict[str, str]:
+    facts, record = _settings_read(results, group), group.runs[0].record
+    facts |= {
+        n: f"{facts[n]} ({digest[:8]})"
+        for n, digest in record.get("data", {}).items()
+        if n in facts
+    }
+    return (
+        dict.fromkeys(("continue_from", "evaluates"), "null")
+        | facts
+        | {"seeds": ", ".join(str(run.seed) for run in group.runs)}
+        | {"code digest": ", ".join(code[:8] for code in record.get("code", []))}
+    )
+
+
 def _study_of(group: Group) -> dict[str, Any]:
     return {axis: value for axis, value in group.point.items() if axis == "study"}
 

@@ -27,6 +27,12 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def size(count: float) -> str:
+    """Of so many bytes."""
+    unit = next((n for n in (3, 2) if count >= 1000**n), 1)
+    return f"{count / 1000**unit:,.{int(count < 10 * 1000**unit)}f} {' kMG'[unit]}B"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

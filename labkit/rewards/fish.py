@@ -1,9 +1,12 @@
 """The fish arena's rewards, for any number of fish at once."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from labkit.errors import InputError
 
 CAPTURE = -50.0
 SCALE = 0.1  # of every term but capture
@@ -44,17 +47,36 @@ class FishReward:
     divergence_coef: float = 0.0
     density_coef: float = 0.0
     density_target: float = 0.4
+    #: From the situation and the usual rewards to those that are paid.
+    own: Callable[[Situation, np.ndarray], Any] | None = None
 
     @property
     def needs_neighbors(self) -> bool:
-        return self.kind == "original" and bool(self.divergence_coef or self.density_coef)
+        return self.own is not None or self._pays_for_neighbors
 
     def __call__(self, now: Situation) -> np.ndarray:
+        usual = self._usual(now)
+        if self.own is None:
+            return usual
+        # Copies, so that it can't change the arena by accident.
+        paid = np.asarray(self.own(Situation(*map(np.copy, now)), usual), np.float32)
+        if paid.shape != usual.shape or not np.isfinite(paid).all():
+            raise InputError(
+                "reward_function: it must return finite numbers in the shape of the usual "
+                f"rewards, {usual.shape}."
+            )
+        return paid * (now.alive | now.captured)  # the dead earn nothing
+
+    @property
+    def _pays_for_neighbors(self) -> bool:
+        return self.kind == "original" and bool(self.divergence_coef or self.density_coef)
+
+    def _usual(self, now: Situation) -> np.ndarray:
         terms: np.ndarray | float = UNSEEN
         if self.kind == "original":
             terms = distance_term(now.sees_predator, now.predator_distance)
             terms += wall_term(now.wall_gap)
-            if self.needs_neighbors:
+            if self._pays_for_neighbors:
                 terms += self.divergence_coef * now.divergence
                 terms += self.density_coef * density_term(now.crowding, self.density_target)
         living = np.asarray(SCALE * (LIVING + terms), np.float32)

@@ -11,13 +11,15 @@ from typing import Any
 import pandas as pd
 
 from labkit.csv_text import write_csv
+from labkit.errors import InputError
 from labkit.files import atomic_path
 from labkit.runs.checkpoints import Checkpoint, Checkpoints
+from labkit.runs.inheritance import copy_start, with_own_rates
 from labkit.runs.logs import Log
 from labkit.runs.record import Record
-from labkit.runs.scalars import Scalars
+from labkit.runs.scalars import Scalars, Sink, TensorBoard, WeightsAndBiases
 from labkit.runs.spec import RunSpec
-from labkit.runs.state import GlobalGenerators, get_state, set_state
+from labkit.runs.state import GlobalGenerators, get_state, has_diverged, is_generator, set_state
 from labkit.runs.stored import StoredRun
 
 _GENERATORS = "global_generators"
@@ -55,8 +57,8 @@ class Run:
         self._holders: dict[str, Any] | None = None
         self._logs: dict[str, Log] = {}
         self._scalars: Scalars | None = None
-        self._scalars_folder = out / "tensorboard" / (control.tensorboard_name or spec.id)
-        self._resumed_step = 0
+        self._out = out
+        self._resumed_step = self._step = 0
         self._saved_at = time.monotonic()
 
     @property
@@ -78,6 +80,11 @@ class Run:
         """This run's own CPU time so far, summed over resumes."""
         return self._record.cpu_seconds
 
+    @property
+    def details(self) -> Mapping[str, Any]:
+        """What `describe` has kept. A continuation starts with its parent's."""
+        return self._record.fields["details"]
+
     def resume(self, **holders: Any) -> int:
         """Name what checkpoints hold, restore it from the newest valid one, and return its step.
 
@@ -87,31 +94,29 @@ class Run:
         if self._holders is not None or self._logs:
             raise RuntimeError("Call run.resume() once, before logging anything.")
         self._holders = {**holders, _GENERATORS: GlobalGenerators()}
-        for checkpoint in self._checkpoints.newest_first():
-            if self._restore(checkpoint, self._holders):
-                print(f"Resumed from step {checkpoint.step}.")
-                break
-            print(f"Passed over the checkpoint at step {checkpoint.step}: it or a log is damaged.")
+        if not self._restore_newest(self._holders) and self.settings.continue_from:
+            parent, step = self.settings.origin
+            self._record.lease.check()
+            copy_start(self.path.with_name(parent), step, self.path)
+            self._restore_newest(self._holders)
         self._record.lease.check()
         self._checkpoints.remove_after(self._resumed_step or -1)
         for name in self._record.fields["logs"]:
             if name not in self._logs:
                 (self.path / f"{name}.csv").unlink(missing_ok=True)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._step = time.monotonic(), self._resumed_step
         return self._resumed_step
 
     def log(self, step: int, /, **values: Any) -> None:
         """Add a row to train_log.csv."""
         self.log_to("train_log", step, **values)
-        if scalars := self._open_scalars():
-            scalars.add("train", step, values)
+        self._open_scalars().add("train", step, values)
 
     def log_eval(self, step: int, /, **values: Any) -> None:
         """Add a row to eval_log.csv."""
         self.log_to("eval_log", step, **values)
-        if scalars := self._open_scalars():
-            scalars.add("eval", step, values)
-            scalars.flush()
+        self._open_scalars().add("eval", step, values)
+        self._open_scalars().flush()
 
     def log_to(self, name: str, step: int, /, **values: Any) -> None:
         """Add a row to <name>.csv, a log of the lab's own."""
@@ -137,13 +142,11 @@ class Run:
             self._scalars.flush()
         stopping = self._control.stop.is_set() and step < total
         due = time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
-        if step and (stopping or due or step >= total or self._is_best(score)):
-            marks = self.write_logs()
-            states = {name: get_state(holder) for name, holder in self._holders.items()}
-            self._checkpoints.save(step, states, marks, None if score is None else float(score))
-            self._checkpoints.prune(self.settings.keep_checkpoints)
-            self._record.write()
-            self._saved_at = time.monotonic()
+        every = self.settings.keep_every
+        kept = bool(every) and step // every > self._step // every
+        self._step = step
+        if step and (stopping or due or kept or step >= total or self._is_best(score)):
+            self._save(step, self._holders, None if score is None else float(score), kept)
         if stopping:
             raise Paused
 
@@ -180,14 +183,46 @@ class Run:
             print(f"Warning: {message}")
             self._record.fields["warnings"].append(message)
 
+    def tell(self, message: str) -> None:
+        """Print this when the command ends, and at the top of the report, as it is written."""
+        print(message)
+        self._record.fields["messages"] = [
+            *dict.fromkeys([*self._record.fields["messages"], message])
+        ]
+
     def write_logs(self) -> dict[str, Any]:
         self._record.lease.check()
         self._record.fields["logs"] = sorted(self._logs)
         return {name: log.write() for name, log in self._logs.items()}
 
     def close(self) -> None:
+        """Call once the record says how the run ended."""
+        if self._record.fields["state"] == "done":
+            self._open_scalars().commit()
         if self._scalars:
             self._scalars.close()
+
+    def _save(self, step: int, holders: Mapping[str, Any], score: float | None, kept: bool) -> None:
+        for name, holder in holders.items():
+            if has_diverged(holder):
+                raise FloatingPointError(f"the run diverged by step {step}: {name} holds NaN")
+        marks = self.write_logs()
+        states = {name: get_state(holder) for name, holder in holders.items()}
+        self._checkpoints.save(step, states, marks, score, kept)
+        self._checkpoints.prune(self.settings.keep_checkpoints)
+        self._record.write()
+        if self._scalars:
+            self._scalars.commit()
+        self._saved_at = time.monotonic()
+
+    def _restore_newest(self, holders: Mapping[str, Any]) -> bool:
+        first = self.settings.origin[1] if self.settings.continue_from else 0
+        for checkpoint in self._checkpoints.newest_first():
+            if checkpoint.step >= first and self._restore(checkpoint, holders):
+                print(f"Resumed from step {checkpoint.step}.")
+                return True
+            print(f"Passed over the checkpoint at step {checkpoint.step}: it or a log is damaged.")
+        return False
 
     def _restore(self, checkpoint: Checkpoint, holders: Mapping[str, Any]) -> bool:
         marks = checkpoint.logs.items()
@@ -195,11 +230,29 @@ class Run:
         if None in logs.values() or not checkpoint.is_whole():
             return False
         states = checkpoint.load()
-        for name, holder in holders.items():
-            set_state(holder, states[name])
+        origin = self._record.fields["origin"] if self.settings.continue_from else None
+        if origin and origin["step"] == checkpoint.step:
+            self._inherit(states, holders, same_seed=origin["seed"] == self.seed)
+        else:
+            for name, holder in holders.items():
+                set_state(holder, states[name])
         self._logs = {name: log for name, log in logs.items() if log}
         self._resumed_step = checkpoint.step
         return True
+
+    def _inherit(
+        self, states: Mapping[str, Any], holders: Mapping[str, Any], same_seed: bool
+    ) -> None:
+        for name, holder in holders.items():
+            if is_generator(holder) and not same_seed:  # or every seed would repeat the parent's
+                continue
+            try:
+                set_state(holder, with_own_rates(states[name], get_state(holder)))
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise InputError(
+                    f"continue_from: the parent's checkpoint does not fit these settings, in "
+                    f"'{name}': {error}"
+                ) from error
 
     def _is_best(self, score: float | None) -> bool:
         if score is None:
@@ -207,7 +260,17 @@ class Run:
         best = self._checkpoints.best_first()
         return not best or score > (best[0].score or 0)
 
-    def _open_scalars(self) -> Scalars | None:
-        if self._scalars is None and self.settings.tensorboard:
-            self._scalars = Scalars(self._scalars_folder, self._resumed_step)
+    def _open_scalars(self) -> Scalars:
+        if self._scalars is None:
+            name, fields = self._control.tensorboard_name or self.id, self._record.fields
+            sinks: list[Sink] = []
+            if self.settings.tensorboard:
+                sinks.append(TensorBoard(self._out / "tensorboard" / name, self._resumed_step))
+            if project := self.settings.wandb_project:
+                try:
+                    sinks.append(WeightsAndBiases(fields, project, name, self._out))
+                except Exception as error:  # its errors vary by version, and none should end a run
+                    self.warn(f"Nothing was sent to Weights & Biases: {error}")
+                    self._record.write()
+            self._scalars = Scalars(sinks)
         return self._scalars

@@ -19,6 +19,12 @@ class Checkpoint:
     sha256: str
     logs: Mapping[str, Any]  # each log's mark at this step
     score: float | None
+    kept: bool = False  # by the setting keep_every
+
+    @property
+    def files(self) -> tuple[Path, Path]:
+        """In the order in which they are written."""
+        return self.path, self.path.with_suffix(".json")
 
     def is_whole(self) -> bool:
         return self.path.is_file() and file_digest(self.path) == self.sha256
@@ -29,8 +35,8 @@ class Checkpoint:
         return _restore_arrays(torch.load(self.path, map_location="cpu", weights_only=True))
 
     def remove(self) -> None:
-        self.path.with_suffix(".json").unlink(missing_ok=True)
-        self.path.unlink(missing_ok=True)
+        for file in reversed(self.files):
+            file.unlink(missing_ok=True)
 
 
 class Checkpoints:
@@ -42,13 +48,23 @@ class Checkpoints:
             if manifest := read_json(file):
                 yield Checkpoint(file.with_suffix(".pt"), **manifest)
 
+    def whole_at(self, step: int | None = None) -> Checkpoint | None:
+        """The one at `step`, or the newest that is not damaged."""
+        wanted = (found for found in self.newest_first() if step in (None, found.step))
+        return next((found for found in wanted if found.is_whole()), None)
+
     def best_first(self) -> list[Checkpoint]:
         """Those with a score. Of equal scores, the earliest comes first."""
         scored = [found for found in self.newest_first() if found.score is not None]
         return sorted(scored, key=lambda found: (-(found.score or 0), found.step))
 
     def save(
-        self, step: int, state: Mapping[str, Any], logs: Mapping[str, Any], score: float | None
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        logs: Mapping[str, Any],
+        score: float | None,
+        kept: bool = False,
     ) -> None:
         import torch
 
@@ -59,12 +75,13 @@ class Checkpoints:
                 torch.save(_as_plain(state), file)
             digest = file_digest(partial)
         manifest = {"step": step, "sha256": digest, "logs": logs, "score": score}
+        manifest |= {"kept": True} if kept else {}
         write_json(path.with_suffix(".json"), manifest)
 
     def prune(self, keep: int) -> None:
         best = self.best_first()[:1]
         for checkpoint in list(self.newest_first())[keep:]:
-            if checkpoint not in best:
+            if checkpoint not in best and not checkpoint.kept:
                 checkpoint.remove()
 
     def remove_after(self, step: int) -> None:

@@ -1,11 +1,14 @@
 """The protocol between the kit and a lab."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 from labkit.runs.settings import RunSettings, identity_rules
+
+_ORIGINS = ("continue_from", "evaluates")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Lab:
 
     name: str
     module: ModuleType
+    source: str | None = None  # the file of a user's own lab, as they named it
+
+    @property
+    def file(self) -> Path:
+        return Path(str(self.module.__file__))
 
     @property
     def settings_type(self) -> type[RunSettings]:
@@ -34,21 +42,50 @@ class Lab:
         """The final metrics that reports show. The first is the main one."""
         return getattr(self.module, "METRICS", {})
 
+    @property
+    def curves(self) -> Mapping[str, Mapping[str, str]]:
+        """The columns that a standard report draws, as log -> column -> label. Empty: any."""
+        return getattr(self.module, "CURVES", {})
+
+    @property
+    def length_settings(self) -> Collection[str]:
+        """Those that only make a run longer or shorter, as `steps` counts it."""
+        return getattr(self.module, "LENGTH", ())
+
     def train(self, run: Any) -> Mapping[str, float | None]:
         """Do the work, and return the final metrics."""
         return self.module.train(run) or {}
 
+    def evaluate(self, run: Any, source: Any) -> Mapping[str, float | None]:
+        """Score `source`, which is pinned to a checkpoint, under the settings of `run`."""
+        return self.module.evaluate(run, source) or {}
+
     def needs(self, settings: RunSettings, seed: int) -> Mapping[str, tuple[RunSettings, int]]:
         """The runs that must be done first, as name -> (settings, seed)."""
-        return self._call("needs", {}, settings, seed)
+        hook = "evaluation_needs" if settings.evaluates else "needs"
+        afresh = dict.fromkeys(_ORIGINS)
+        return {
+            name: (needed.model_copy(update=afresh), its_seed)
+            for name, (needed, its_seed) in self._call(hook, {}, settings, seed).items()
+        }
 
     def reads(self, settings: RunSettings) -> list[str]:
         """The settings that this kind of run depends on, in their declared order."""
         rules = identity_rules(self.settings_type)
-        read = {"threads", "variant", *self._call("reads", rules, settings)}
+        hook = "evaluation_reads" if settings.evaluates else "reads"
+        read = {"threads", "variant", *self._call(hook, rules, settings)}.difference(_ORIGINS)
+        read.update(name for name in _ORIGINS if getattr(settings, name))
         if unknown := read - rules.keys():
             raise KeyError(f"{self.name}.reads() names unknown settings: {sorted(unknown)}")
         return [name for name, rule in rules.items() if name in read and rule.counts]
+
+    def steps(self, settings: RunSettings) -> int | None:
+        """The `total` that the run will report, if the lab says."""
+        return None if settings.evaluates else self._call("steps", None, settings)
+
+    def fixed_in_checkpoint(self, settings: RunSettings) -> Collection[str]:
+        """The settings that a run continuing from this one cannot change."""
+        return self._call("fixed_in_checkpoint", (), settings)
 
     def shrink(self, settings: RunSettings) -> RunSettings:
         """A version that takes seconds."""

@@ -21,7 +21,7 @@ from labkit.files import read_json, write_json
 
 LEASE_SECONDS = 60.0
 HEARTBEAT_SECONDS = 10.0
-_FILE = "lease.json"
+LEASE_FILE = "lease.json"
 
 
 class LeaseError(Exception):
@@ -29,7 +29,7 @@ class LeaseError(Exception):
 
 
 def is_held(folder: Path) -> bool:
-    holder = read_json(folder / _FILE)
+    holder = read_json(folder / LEASE_FILE)
     if not holder or abs(time.time() - holder["heartbeat"]) > LEASE_SECONDS:
         return False
     return holder["host"] != socket.gethostname() or _is_alive(holder)
@@ -68,11 +68,11 @@ class Lease:
         self._heart.join()
         with contextlib.suppress(LeaseError, OSError):
             self.check()
-            (self._folder / _FILE).unlink()
+            (self._folder / LEASE_FILE).unlink()
 
     def check(self) -> None:
         """Call before each write."""
-        holder = read_json(self._folder / _FILE)
+        holder = read_json(self._folder / LEASE_FILE)
         if not holder or holder["token"] != self._token:
             raise LeaseError(f"{self._folder} was taken over by another process")
 
@@ -83,7 +83,9 @@ class Lease:
             "pid": process.pid,
             "started": process.create_time(),
         }
-        write_json(self._folder / _FILE, {**holder, "token": self._token, "heartbeat": time.time()})
+        write_json(
+            self._folder / LEASE_FILE, {**holder, "token": self._token, "heartbeat": time.time()}
+        )
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

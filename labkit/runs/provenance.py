@@ -11,7 +11,6 @@ from pathlib import Path
 
 import labkit
 from labkit.files import value_digest
-from labkit.runs.lab import Lab
 
 _ROOT = Path(labkit.__file__).parent
 _KIT_PACKAGES = {"runs", "reports", "studies", "cli"}
@@ -26,34 +25,57 @@ _LIBRARIES = {
     "sentence_transformers": "sentence-transformers",
     "peft": "peft",
     "bm25s": "bm25s",
+    "sklearn": "scikit-learn",
 }
 
 
-def code_digest(lab: Lab) -> str:
-    """Digest of the lab's module and of the lab files and parts that it imports, however late.
+def code_digest(first: Path, with_labkit: bool = True) -> str:
+    """Digest of a lab's module and of the lab files and parts that it imports, however late.
 
     A lab's report code is not imported by it, so restyling a figure makes nothing stale.
     """
+    return value_digest(sorted(source_files(first, with_labkit).values()))[:16]
+
+
+def source_files(first: Path, with_labkit: bool = False) -> dict[Path, str]:
+    """A file and those that it imports, with their digests. A user's file may import its
+    neighbours."""
     digests: dict[Path, str] = {}
-    waiting = [Path(str(lab.module.__file__))]
+    waiting = [first]
     while waiting:
         file = waiting.pop()
         if file not in digests:
             status = file.stat()
             digests[file], imported = _scan(file, status.st_size, status.st_mtime_ns)
-            waiting += imported
-    return value_digest(sorted(digests.values()))[:16]
+            waiting += [f for f in imported if with_labkit or not f.is_relative_to(_ROOT)]
+    return digests
+
+
+def kit_digest() -> str:
+    """Of all of labkit's code, which must be the same on every machine of a batch."""
+    return value_digest(sorted(_read(file)[0] for file in _ROOT.rglob("*.py")))[:16]
+
+
+def _read(file: Path) -> tuple[str, str]:
+    source = file.read_text(encoding="utf-8-sig", errors="replace")  # line endings are read as \n
+    return hashlib.sha256(source.encode()).hexdigest(), source
+
+
+_version = functools.cache(metadata.version)
 
 
 @functools.cache
 def _scan(file: Path, size: int, modified: int) -> tuple[str, list[Path]]:
-    source = file.read_text(encoding="utf-8-sig")  # line endings are read as \n
+    digest, source = _read(file)
     try:
         names = list(_imported_names(ast.parse(source), file))
     except SyntaxError:  # a file in mid-edit; training will say where
         names = []
     files = [found for name in names if (found := _source_file(name))]
-    return hashlib.sha256(source.encode()).hexdigest(), files
+    if not file.is_relative_to(_ROOT):
+        beside = (file.with_name(f"{name}.py") for name in names if name.isidentifier())
+        files += filter(Path.is_file, beside)
+    return digest, files
 
 
 def _imported_names(tree: ast.AST, file: Path) -> Iterator[str]:
@@ -82,7 +104,7 @@ def _source_file(module: str) -> Path | None:
 def package_versions() -> dict[str, str]:
     """Versions of Python, labkit, and the numerical libraries that have been loaded."""
     loaded = [name for module, name in _LIBRARIES.items() if module in sys.modules]
-    versions = {name: metadata.version(name) for name in loaded}
+    versions = {name: _version(name) for name in loaded}
     return {"python": platform.python_version(), "labkit": labkit.__version__, **versions}
 
 

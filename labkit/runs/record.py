@@ -26,9 +26,12 @@ class Record:
         earlier = read_record(self._folder)
         first = _first_record(spec, out, labels)
         self.fields = first | earlier
+        # What is outside identity may have changed, such as a file's path.
+        self.fields |= {key: first[key] for key in ("settings", "lab_file")}
         if not any(Checkpoints(self._folder).newest_first()):  # it starts from nothing
             self.fields |= {key: first[key] for key in ("step", "code", "needs", "warnings")}
-        if (code := code_digest(spec.lab)) not in self.fields["code"]:
+            self.fields |= _from_origin(spec, out)
+        if (code := code_digest(spec.lab.file)) not in self.fields["code"]:
             self.fields["code"].append(code)
         self.fields |= {"state": "running", "error": None, "attempts": self.fields["attempts"] + 1}
         self._earlier_seconds = self.fields["seconds"]
@@ -54,6 +57,7 @@ def _first_record(spec: RunSpec, out: Path, labels: Mapping[str, Any]) -> dict[s
         "format": FORMAT_VERSION,
         "id": spec.id,
         "lab": spec.lab.name,
+        "lab_file": spec.lab.source,
         "seed": spec.seed,
         "state": "running",
         "error": None,
@@ -75,8 +79,21 @@ def _first_record(spec: RunSpec, out: Path, labels: Mapping[str, Any]) -> dict[s
         "hub_revisions": {},
         "logs": [],
         "warnings": [],
+        "messages": [],
         "details": {},
+        "origin": None,
     }
+
+
+def _from_origin(spec: RunSpec, out: Path) -> dict[str, Any]:
+    folder = spec.origin_folder(out)
+    if not (folder and spec.settings.origin and (parent := read_record(folder))):
+        return {}
+    run, step = spec.settings.origin
+    first_seed = (parent.get("origin") or {}).get("first_seed", parent["seed"])
+    origin = {"id": run, "step": step, "token": parent["token"], "seed": parent["seed"]}
+    details = parent["details"] if spec.settings.continue_from else {}
+    return {"origin": origin | {"first_seed": first_seed}, "details": details}
 
 
 def _needs(spec: RunSpec, out: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from labkit.yaml_text import parse_value
 
@@ -23,6 +23,7 @@ class IdentityRule:
     file: bool = False
     names: tuple[str, ...] = ()
     hub: bool = False
+    function: bool = False
 
     @property
     def has_legacy(self) -> bool:
@@ -38,6 +39,7 @@ def setting(
     file: bool = False,
     names: tuple[str, ...] = (),
     hub: bool = False,
+    function: bool = False,
     **limits: Any,
 ) -> Any:
     """Declare a setting. `limits` are pydantic's: `ge`, `gt`, `le` and so on.
@@ -48,9 +50,10 @@ def setting(
     file: it names a file or folder, which must exist and counts by its content,
         unless the value is one of `names`.
     hub: it names a model on the hub, or a local folder that counts by its content.
+    function: it is FILE.py:NAME, for `load_function`, and counts by the file's content.
     """
     field = Field(default, description=description, **limits)
-    field.metadata.append(IdentityRule(identity, legacy, file, names, hub))
+    field.metadata.append(IdentityRule(identity, legacy, file, names, hub, function))
     return field
 
 
@@ -64,6 +67,15 @@ class SettingsGroup(BaseModel):
         validate_default=True,
         protected_namespaces=(),
     )
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """As JSON values. A user's lab may have a setting with none."""
+        try:
+            return cls().model_dump(mode="json")
+        except ValidationError:
+            fields = cls.model_fields.items()
+            return {name: "(required)" if f.is_required() else f.default for name, f in fields}
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with `changes`."""
@@ -91,7 +103,28 @@ class RunSettings(SettingsGroup):
     keep_checkpoints: int = setting(
         2, "Latest checkpoints kept, beside the best one.", ge=1, identity=False
     )
+    keep_every: int | None = setting(
+        None, "Also keep a checkpoint every so many steps, for RUN@STEP.", ge=1, identity=False
+    )
     tensorboard: bool = setting(True, "Write TensorBoard scalars.", identity=False)
+    wandb_project: str | None = setting(
+        None,
+        "Log to this Weights & Biases project too.",
+        identity=False,
+        pattern=r"^[^/\\#?%:]{1,128}$",
+    )
+    continue_from: str | None = setting(
+        None, "RUN or RUN@STEP: start from that run's checkpoint and curves.", legacy=None
+    )
+    evaluates: str | None = setting(
+        None, "The checkpoint that this run scores. `labkit evaluate` sets it.", legacy=None
+    )
+
+    @property
+    def origin(self) -> tuple[str, int] | None:
+        """The id and step of the checkpoint that this run continues or evaluates, once planned."""
+        run, _, step = (self.continue_from or self.evaluates or "").partition("@")
+        return (run, int(step)) if step.isdigit() else None
 
 
 @functools.cache

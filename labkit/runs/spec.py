@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from labkit.errors import InputError
 from labkit.files import content_digest, value_digest
 from labkit.runs.lab import Lab
+from labkit.runs.own_code import function_digest
 from labkit.runs.settings import IdentityRule, RunSettings, identity_rules
 
 ID_LENGTH = 12
@@ -26,6 +27,11 @@ class RunSpec:
 
     def folder(self, out: Path) -> Path:
         return out / "runs" / self.lab.name / self.id
+
+    def origin_folder(self, out: Path) -> Path | None:
+        """Of the run that it continues or evaluates."""
+        origin = self.settings.origin
+        return self.folder(out).with_name(origin[0]) if origin else None
 
     def prerequisites(self) -> Iterator[tuple[str, "RunSpec"]]:
         """Every run that this one stands on, with its name, the deepest first."""
@@ -55,10 +61,15 @@ def make_spec(lab: Lab, settings: RunSettings, seed: int) -> RunSpec:
 
 def input_digest(name: str, value: Any, rule: IdentityRule) -> str | None:
     """The digest of the file or folder that a setting names, if it names one."""
-    if not (rule.file or rule.hub) or value is None or value in rule.names:
+    if not (rule.file or rule.hub or rule.function) or value is None or value in rule.names:
         return None
     if not value.strip():
         raise InputError(f"{name}: the value is empty.")
+    if rule.function:
+        try:
+            return function_digest(value)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
     path = Path(value).expanduser()
     try:
         if rule.hub and not path.exists():

@@ -37,6 +37,19 @@ class GlobalGenerators:
             torch.cuda.set_rng_state(state["cuda"])
 
 
+def is_generator(holder: Any) -> bool:
+    import torch
+
+    return isinstance(holder, np.random.Generator | torch.Generator | GlobalGenerators)
+
+
+def has_diverged(holder: Any) -> bool:
+    import torch
+
+    is_model = isinstance(holder, torch.nn.Module)
+    return is_model and not all(weights.isfinite().all() for weights in holder.parameters())
+
+
 def get_state(holder: Any) -> Any:
     if isinstance(holder, np.random.Generator):
         return holder.bit_generator.state

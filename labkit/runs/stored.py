@@ -1,5 +1,6 @@
 """Reading a run's folder."""
 
+import copy
 import functools
 import time
 import uuid
@@ -27,12 +28,16 @@ State = Literal["new", "running", "paused", "failed", "done"]
 def read_record(folder: Path) -> dict[str, Any]:
     """A folder's run.json; empty if there is none."""
     record = read_json(folder / RECORD) or {}
+    require_known_format(record, str(folder))
+    return record
+
+
+def require_known_format(record: dict[str, Any], what: str) -> None:
     if record.get("format", FORMAT_VERSION) > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {record['format']}, and this labkit reads up to "
+            f"{what} has format version {record['format']}, and this labkit reads up to "
             f"{FORMAT_VERSION}. Upgrade labkit to open it."
         )
-    return record
 
 
 def state_of(folder: Path, record: dict[str, Any]) -> State:
@@ -40,6 +45,24 @@ def state_of(folder: Path, record: dict[str, Any]) -> State:
     if state != "done" and is_held(folder):
         return "running"
     return "paused" if state == "running" else state
+
+
+def why_stale(folder: Path, record: dict[str, Any], code: str | None) -> str | None:
+    """`code` is today's digest, or None if it is unknown."""
+    if len(record["code"]) > 1:
+        return "it was resumed under other code"
+    if code and record["code"] != [code]:
+        return "the code has changed since it ran"
+    stood_on = {f"its prerequisite '{name}'": used for name, used in record["needs"].items()}
+    stood_on |= {"the run that it starts from": record["origin"]} if record.get("origin") else {}
+    for name, used in stood_on.items():
+        other = folder.with_name(used["id"])
+        if theirs := read_record(other):
+            if theirs["token"] != used["token"]:
+                return f"{name} was rerun"
+            if why_stale(other, theirs, code):
+                return f"{name} is stale"
+    return None
 
 
 def move_aside(folder: Path) -> None:
@@ -62,10 +85,18 @@ class StoredRun:
         self.record = read_record(path)
         self.state = state_of(path, self.record)
         self._spec = spec
+        #: The checkpoint that `checkpoint()` and `policy()` give. None: the last.
+        self.pinned_step: int | None = None
 
     @classmethod
     def of(cls, spec: RunSpec, out: Path) -> "StoredRun":
         return cls(spec.folder(out), spec.lab, spec)
+
+    def at(self, step: int) -> "StoredRun":
+        """The same run, whose `policy()` is that of the checkpoint at `step`."""
+        pinned = copy.copy(self)
+        pinned.pinned_step = step
+        return pinned
 
     def __repr__(self) -> str:
         return f"<run {self.lab.name}/{self.id}: {self.state}>"
@@ -81,7 +112,20 @@ class StoredRun:
             return self._spec.settings
         rules = identity_rules(self.lab.settings_type)
         legacy = {name: rule.legacy for name, rule in rules.items() if rule.has_legacy}
-        return self.lab.settings_type(**legacy | self.record["settings"])
+        # A user's own lab may have lost a setting since.
+        stored = {name: value for name, value in self.record["settings"].items() if name in rules}
+        return self.lab.settings_type(**legacy | stored)
+
+    def read_settings(self) -> dict[str, Any]:
+        """The settings that it depends on, as JSON values. An input file stands as its digest."""
+        values = self.settings.model_dump(mode="json")
+        digests = self._spec.digests if self._spec else self.record["data"]
+        return {name: digests.get(name, values[name]) for name in self.lab.reads(self.settings)}
+
+    @property
+    def first_seed(self) -> int:
+        """The seed of the run that its weights began in."""
+        return (self.record.get("origin") or {}).get("first_seed", self.seed)
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -109,18 +153,9 @@ class StoredRun:
     @functools.cached_property
     def stale(self) -> str | None:
         """Why training it today might give other numbers, if it might."""
-        if not self.record:
-            return None
-        if len(self.record["code"]) > 1:
-            return "it was resumed under other code"
-        if self.record["code"] != [code_digest(self.lab)]:
-            return "the code has changed since it ran"
-        for name, needed in self.needs.items():
-            if needed.record and needed.record["token"] != self.record["needs"][name]["token"]:
-                return f"its prerequisite '{name}' was rerun"
-            if needed.stale:
-                return f"its prerequisite '{name}' is stale"
-        return None
+        return (
+            why_stale(self.path, self.record, code_digest(self.lab.file)) if self.record else None
+        )
 
     @functools.cached_property
     def train_log(self) -> pd.DataFrame:
@@ -142,6 +177,8 @@ class StoredRun:
     def checkpoint(self, which: int | Literal["last", "best"] = "last") -> dict[str, Any]:
         """The states in a checkpoint, under the names that the lab gave to `Run.resume`."""
         stored = Checkpoints(self.path)
+        if which == "last" and self.pinned_step is not None:
+            which = self.pinned_step
         for found in stored.best_first() if which == "best" else stored.newest_first():
             if which in ("last", "best", found.step) and found.is_whole():
                 return found.load()

@@ -17,7 +17,7 @@ from labkit.runs.lease import Lease, LeaseError
 from labkit.runs.record import Record
 from labkit.runs.spec import RunSpec
 from labkit.runs.state import seed_everything
-from labkit.runs.stored import State, read_record
+from labkit.runs.stored import State, StoredRun, read_record
 
 
 def train_run(spec: RunSpec, out: Path, control: Control | None = None) -> State:
@@ -78,9 +78,8 @@ def _attempt(spec: RunSpec, out: Path, lease: Lease, control: Control) -> State:
     seed_everything(spec.seed)
     run = Run(spec, out, record, control)
     try:
-        with contextlib.closing(run):
-            metrics = _checked(spec.lab.train(run))
-            run.write_logs()
+        metrics = _checked(_work(spec, run))
+        run.write_logs()
         record.write(state="done", metrics=metrics)
     except Paused:
         record.write(state="paused")
@@ -92,8 +91,18 @@ def _attempt(spec: RunSpec, out: Path, lease: Lease, control: Control) -> State:
             run.write_logs()  # the rows that led up to it; a resume cuts them off again
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         record.write(state="failed", error=f"{kind}{error}")
+    finally:
+        with contextlib.suppress(OSError):  # live curves are not worth a run
+            run.close()
     print(f"{record.fields['updated']} The run is {record.fields['state']}.")
     return record.fields["state"]
+
+
+def _work(spec: RunSpec, run: Run) -> Mapping[str, Any]:
+    if spec.settings.evaluates and spec.settings.origin:
+        source, step = spec.settings.origin
+        return spec.lab.evaluate(run, StoredRun(run.path.with_name(source), spec.lab).at(step))
+    return spec.lab.train(run)
 
 
 def _checked(metrics: Mapping[str, Any]) -> dict[str, float | None]:

@@ -1,31 +1,24 @@
-"""A batch: the runs of many studies, then each study's notebook and report."""
+"""What a batch's targets stand for: each one's plan, and the notebook that reports on it."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from labkit.errors import InputError, suggestion
 from labkit.labs import lab_names
-from labkit.reports import folder
-from labkit.reports.results import Results
-from labkit.studies import catalog
+from labkit.studies import catalog, origins
 from labkit.studies.cells import file_params
-from labkit.studies.controls import available_cores
+from labkit.studies.out import DEFAULT_OUT
 from labkit.studies.params import Params
 from labkit.studies.plan import Plan, make_plan
-from labkit.studies.request import DEFAULT_OUT, Request, target_params
+from labkit.studies.rendering import Target
+from labkit.studies.request import Request, target_params
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    plan: Plan
-    notebook: Path
-
-
-def find_targets(names: Sequence[str], options: Params) -> list[Target]:
-    """Studies, labs, `all`, params files or notebooks. None means each lab's main study."""
+def find_targets(names: Sequence[str], *options: Params) -> list[tuple[Plan, Target]]:
+    """Studies, labs, `all`, params files, notebooks or labs' files. None means each lab's main
+    study, or the study of the run that `options` start from."""
+    if not names and any(key in o.settings("quick") for o in options for key in origins.KEYS):
+        return [planned(Request.of(*options))]
     studies = catalog.study_names()
     expanded = []
     for name in names or [study for study in studies if study.endswith("/main")]:
@@ -41,48 +34,26 @@ def find_targets(names: Sequence[str], options: Params) -> list[Target]:
     return [_target(name, options) for name in dict.fromkeys(expanded)]
 
 
-def _target(name: str, options: Params) -> Target:
-    if not name.lower().endswith(".ipynb"):
-        request = Request.of(target_params(name, "command line"), options)
-        return Target(make_plan(request), catalog.notebook_path(request.study))
-    notebook = Path(name).expanduser()
-    layers = file_params(notebook)
-    if not notebook.resolve().is_relative_to(catalog.SHIPPED.resolve() / "notebooks"):
-        layers.insert(0, Params(name, {"name": notebook.stem}))  # not to overwrite the study's own
-    return Target(make_plan(Request.of(*layers, options)), notebook)
-
-
-def render_all(targets: Sequence[Target], jobs: int | None) -> Iterator[tuple[Results, str | None]]:
-    """Execute each notebook over the runs that exist. Yields its results, and its error if any."""
-    distinct = {target.plan.results().info.folder: target for target in targets}
-    # Off the main thread nbclient leaves signals alone, so Ctrl-C still ends the batch.
-    pool = ThreadPoolExecutor(jobs or available_cores())
-    try:
-        yield from pool.map(_render, distinct.values())
-    finally:
-        pool.shutdown(cancel_futures=True)
-    for out in {target.plan.request.out for target in targets}:
-        folder.write_index(out)
-
-
-def _render(target: Target) -> tuple[Results, str | None]:
-    from labkit.reports.page import write_report
-    from labkit.studies.execute import execute_notebook
-
-    results = target.plan.results()
-    folder.write_tables(results)
-    notebook, error = execute_notebook(target.notebook, _parameters(target))
-    write_report(results, notebook, error)
-    return results, error
-
-
-def _parameters(target: Target) -> dict[str, Any]:
-    """The request already holds whatever the notebook's own cell gives, so this replaces it all."""
-    request = target.plan.request
-    plain_settings = file_params(target.notebook)[-1].values["settings"]
-    return {
-        **dict.fromkeys(("params", "settings", "arms", "grid", "seeds")),
-        **{name: request.user_settings()[name] for name in plain_settings},
+def planned(request: Request, notebook: Path | None = None) -> tuple[Plan, Target]:
+    plan, path = make_plan(request), notebook or catalog.notebook_path(request.study)
+    # The request already holds whatever the notebook's own cell gives, so this replaces it all.
+    keys, plain = file_params(path)
+    settings = request.user_settings()
+    parameters = {
+        **dict.fromkeys(keys.values.keys() - {"study", "scale", "out"}),
+        **{name: settings.get(name) for name in plain.values["settings"]},
         **request.as_parameters(),
         "out": request.text("out") or DEFAULT_OUT,
     }
+    retitle = notebook is None and request.lab.source is not None
+    return plan, Target(plan.results, path, dict(sorted(parameters.items())), retitle)
+
+
+def _target(name: str, options: Sequence[Params]) -> tuple[Plan, Target]:
+    if not name.lower().endswith(".ipynb"):
+        return planned(Request.of(target_params(name, "command line"), *options))
+    notebook = Path(name).expanduser()
+    layers = file_params(notebook)
+    if notebook.resolve() != catalog.notebook_path(str(layers[0].values.get("study"))).resolve():
+        layers.insert(0, Params(name, {"name": notebook.stem}))  # not to overwrite the study's own
+    return planned(Request.of(*layers, *options), notebook)

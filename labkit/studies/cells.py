@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import InputError
+from labkit.studies.out import DEFAULT_OUT
 from labkit.studies.params import KEYS, Params
-from labkit.studies.request import DEFAULT_OUT, DEFAULT_SCALE
+from labkit.studies.request import DEFAULT_SCALE
 
 _INJECTED = "# Parameters\n"  # how papermill's cell begins
 
@@ -23,11 +24,12 @@ def kernel_params() -> list[Params]:
     shell: Any = get_ipython()
     history: Sequence[str] = shell.history_manager.input_hist_parsed if shell else []
     for index in reversed(range(len(history))):
-        names = list(_assignments(history[index]))
+        names = _assignments(history[index])
+        is_parameters = isinstance(names.get("study"), ast.Constant) or {"study", "scale"} <= {
+            *names
+        }
         next_to_injected = index and "study" in _assignments(history[index - 1])
-        if {"study", "scale"} <= {*names} and not (
-            history[index].startswith(_INJECTED) and next_to_injected
-        ):
+        if is_parameters and not (history[index].startswith(_INJECTED) and next_to_injected):
             following = history[index + 1] if index + 1 < len(history) else ""
             injected = _assignments(following) if following.startswith(_INJECTED) else {}
             values = {

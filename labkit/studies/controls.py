@@ -17,6 +17,7 @@ class Controls:
     max_runs: int | None = None
     rerun: str | None = None
     fail_fast: bool = False
+    scheduler: str | None = None
 
     def __post_init__(self) -> None:
         for name, count in (("jobs", self.jobs), ("max-runs", self.max_runs)):

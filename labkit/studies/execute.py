@@ -14,8 +14,10 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from labkit.reports.folder import RECEIPT_VARIABLE
-from labkit.studies.pool import child_environment
+from labkit.reports.folder import BATCH_VARIABLE
+from labkit.studies.process import child_environment
+
+_LEFT_OUT = {"colab-setup"}  # a batch is already set up
 
 
 def execute_notebook(
@@ -26,8 +28,18 @@ def execute_notebook(
     with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
         logging.getLogger("papermill").setLevel(logging.ERROR)  # `notes` is no unknown parameter
         source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
-        source.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        # papermill counts sys.exit() as a success, so a last cell of ours signs off.
         receipt = Path(scratch, "finished")
+        sign_off = nbformat.v4.new_code_cell(f"open({str(receipt)!r}, 'w').close()")
+        notebook.nbformat_minor = nbformat.v4.nbformat_minor
+        notebook.cells = [
+            c for c in notebook.cells if not _LEFT_OUT & {*c.metadata.get("tags", ())}
+        ]
+        for number, cell in enumerate([*notebook.cells, sign_off]):
+            cell.id = f"cell-{number}"
+        notebook.cells.append(sign_off)
+        nbformat.write(notebook, source)
         error = None
         try:
             papermill.execute_notebook(
@@ -39,15 +51,16 @@ def execute_notebook(
                 progress_bar=False,
                 request_save_on_cell_execute=False,
                 start_timeout=300,
-                kernel_manager_class=_kernel_manager(scratch, {RECEIPT_VARIABLE: str(receipt)}),
+                kernel_manager_class=_kernel_manager(scratch, {BATCH_VARIABLE: "1"}),
             )
         except papermill.PapermillExecutionError as failure:
             error = f"{failure.ename}: {failure.evalue}"
         except DeadKernelError:
             error = "the notebook's kernel died"
-        if not error and not receipt.exists():  # papermill counts sys.exit() as a success
-            error = "the notebook ended before its last step, report.reproduce()"
+        if not error and not receipt.exists():
+            error = "the notebook ended before its last step"
         notebook = nbformat.read(executed if executed.exists() else source, as_version=4)
+    notebook.cells.pop()
     notebook.metadata.pop("papermill", None)  # it holds paths of this machine
     return notebook, error
 
@@ -65,7 +78,14 @@ def _kernel_manager(folder: str, environment: Mapping[str, str]) -> type[AsyncKe
         def kernel_spec(self) -> KernelSpec:
             # Not ipykernel_launcher, which drops a checkout from the path when run inside it.
             return KernelSpec(
-                argv=[sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"],
+                argv=[
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "labkit.studies.kernel",
+                    "-f",
+                    "{connection_file}",
+                ],
                 language="python",
                 env={**child_environment(), **environment},
             )

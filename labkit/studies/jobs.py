@@ -1,17 +1,17 @@
 """Working out what there is to train, and making sure that it can be, before any of it starts."""
 
 import dataclasses
-import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from labkit.errors import InputError
 from labkit.files import safe_name
 from labkit.runs.lease import LeaseError
+from labkit.runs.machine import prepare_machine
 from labkit.runs.spec import RunSpec
 from labkit.runs.stored import StoredRun, move_aside
+from labkit.studies.origins import check_continuation
+from labkit.studies.out import require_possible
 from labkit.studies.plan import Plan
 
 
@@ -44,23 +44,37 @@ class Job:
         leaf = f"seed-{self.spec.seed}-{self.spec.id[:6]}"
         return "/".join([self.labels["study"], *map(safe_name, self._words()), leaf])
 
+    def order(self, cores: int) -> dict[str, Any]:
+        """What a worker process is sent."""
+        spec = self.spec
+        return {
+            "lab": spec.lab.source or spec.lab.name,
+            "settings": spec.settings.model_dump(mode="json"),
+            "seed": spec.seed,
+            "id": spec.id,
+            "out": str(self.out),
+            "control": {
+                "labels": dict(self.labels),
+                "tensorboard_name": self.tensorboard_name,
+                "cores": cores,
+            },
+        }
+
     def stored(self) -> StoredRun:
         return StoredRun.of(self.spec, self.out)
 
     def _words(self) -> list[str]:
         labels = self.labels
         point = [f"{axis}={value}" for axis, value in labels.get("point", {}).items()]
-        return list(
-            filter(None, [labels["name"], labels.get("arm"), labels.get("prerequisite"), *point])
-        )
+        words = [labels["name"], labels.get("arm"), labels.get("prerequisite"), *point]
+        return list(dict.fromkeys(filter(None, words)))
 
 
 def jobs_of(plans: Sequence[Plan]) -> list[Job]:
     """Each distinct run once, after its prerequisites, and comparable arms together."""
     jobs: dict[Path, Job] = {}
     for plan in plans:
-        out = plan.request.out
-        study = {"study": plan.request.study, "name": plan.request.text("name")}
+        out, study = plan.info.out, plan.labels
         turn = {seed: n for n, seed in enumerate(dict.fromkeys(r.spec.seed for r in plan.rows))}
         for row in sorted(plan.rows, key=lambda row: turn[row.spec.seed]):
             for name, spec in row.spec.prerequisites():
@@ -91,32 +105,15 @@ def check_inputs(jobs: Sequence[Job]) -> list[str]:
         warning for spec in _one_seed_each(jobs) for warning in spec.lab.check(spec.settings)
     ]
     for out in {job.out for job in jobs}:
-        nearest = next(path for path in (out, *out.parents) if os.path.lexists(path))
-        if not nearest.is_dir():
-            raise InputError(f"out: cannot write to {out}: {nearest} is not a folder.")
-        if not os.access(nearest, os.W_OK):
-            raise InputError(f"out: cannot write to {out}: permission denied.")
+        require_possible(out)
+    for job in jobs:
+        check_continuation(job.spec, job.out)
     return list(dict.fromkeys(warnings))
 
 
 def fetch_inputs(jobs: Sequence[Job]) -> None:
     for spec in _one_seed_each(jobs):
-        if spec.settings.device == "cuda":
-            import torch
-
-            if not torch.cuda.is_available():
-                raise InputError("device: it is cuda, but torch finds no GPU. Use auto or cpu.")
-        spec.lab.fetch(spec.settings)
-
-
-def require_writable(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=out):
-            pass
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"out: cannot write to {out}: {cause}.") from None
+        prepare_machine(spec)
 
 
 def make_room(jobs: Sequence[Job], rerun: str | None) -> None:

@@ -16,23 +16,27 @@ from labkit.runs.spec import input_digest
 class Layer:
     place: str  # such as "my.yaml: arms.ppo"
     values: Mapping[str, Any]
+    inherited: bool = False  # from a stored run, whose files matter only if this one reads them
 
 
 def resolve(lab: Lab, layers: Sequence[Layer]) -> RunSettings:
     """Later layers win."""
     rules = identity_rules(lab.settings_type)
     values: dict[str, Any] = {}
-    places: dict[str, str] = {}
+    sources: dict[str, Layer] = {}
     for layer in layers:
         for name, value in layer.values.items():
-            if name not in rules:
+            if name not in rules or name == "evaluates":
                 raise InputError(f"{layer.place}.{name}: {_unknown(lab, name)}")
-            values[name], places[name] = value, layer.place
+            values[name], sources[name] = value, layer
+    places = {name: layer.place for name, layer in sources.items()}
     try:
         settings = lab.settings_type(**values)
     except ValidationError as error:
         raise InputError(_explain(error, layers, places)) from None
     for name, place in places.items():
+        if sources[name].inherited:
+            continue
         try:
             input_digest(name, getattr(settings, name), rules[name])
         except InputError as error:
@@ -43,7 +47,10 @@ def resolve(lab: Lab, layers: Sequence[Layer]) -> RunSettings:
 def _unknown(lab: Lab, name: object) -> str:
     if name in ("seed", "seeds"):
         return "seeds are not settings. Give them as 'seeds', or with --seeds."
-    hint = suggestion(name, lab.settings_type.model_fields, f"See `labkit settings {lab.name}`.")
+    if name == "evaluates":
+        return "only `labkit evaluate` sets it."
+    listing = f"See `labkit settings {lab.source or lab.name}`."
+    hint = suggestion(name, lab.settings_type.model_fields, listing)
     return f"the {lab.name} lab has no such setting. {hint}"
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,9 +14,9 @@ from labkit.yaml_text import parse_value, read_yaml
 SCALES = ("smoke", "quick", "full")
 KEYS = (
     *("study", "scale", "params", "settings", "arms", "grid", "seeds", "out"),
-    *("include", "notes", "name"),
+    *("include", "notes", "name", "based_on", "continue_from"),
 )
-_TEXT_KEYS = ("study", "scale", "params", "out", "notes", "name")
+_TEXT_KEYS = ("study", "scale", "params", "out", "notes", "name", "based_on", "continue_from")
 _LARGEST_SEED = 2**32 - 1
 _QUOTE_IT = "Put it in quotes: unquoted, YAML can read text as a number or as true or false."
 
@@ -27,12 +27,15 @@ class Params:
 
     source: str
     values: Mapping[str, Any]
+    setting_names: frozenset[str] = frozenset()  # the lab's, once it is known
 
     @classmethod
     def of(cls, source: str, values: Mapping[Any, Any]) -> "Params":
-        given = {key: _plain(value) for key, value in values.items() if value is not None}
+        given = _folded(source, {k: _plain(v) for k, v in values.items() if v is not None}, KEYS)
+        if isinstance(given.get("scale"), str):
+            given["scale"] = given["scale"].strip().lower()
         params = cls(source, given)
-        for key in values:
+        for key in _folded(source, values, KEYS):
             if key not in KEYS:
                 listed = f"The keys are {', '.join(KEYS)}; a lab's settings go under 'settings'."
                 params.fail(key, f"unknown key. {suggestion(key, KEYS, listed)}")
@@ -84,7 +87,8 @@ class Params:
         grid = self._at_scale("grid", scale)
         if grid is None:
             return None
-        for axis, values in self._mapping("grid", grid, "setting: [values]").items():
+        grid = self._mapping("grid", grid, "setting: [values]")
+        for axis, values in grid.items():
             if not isinstance(values, list) or not values:
                 self.fail(f"grid.{axis}", f"expected a list of values, but got {values!r}.")
         return grid
@@ -121,6 +125,11 @@ class Params:
         value = self.values.get(key)
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # papermill's -p
             value = parse_value(value)
+        value = (
+            _folded(self.source, value, SCALES)
+            if isinstance(value, dict) and key != "arms"
+            else value
+        )
         if not isinstance(value, dict) or not any(name in SCALES for name in value):
             return value
         if other := [name for name in value if name not in SCALES]:
@@ -134,7 +143,20 @@ class Params:
     def _mapping(self, key: str, value: Any, form: str) -> dict[str, Any]:
         if value is not None and not isinstance(value, dict):
             self.fail(key, f"expected {{{form}}}, but got {value!r}.")
-        return value or {}
+        lower_case = {str(name).lower() for name in value or {}} & self.setting_names
+        return _folded(f"{self.source}: {key}", value or {}, lower_case)
+
+
+def _folded(place: str, values: Mapping[Any, Any], known: Collection[str]) -> dict[Any, Any]:
+    """With the `known` keys in lower case, however they were typed."""
+    folded: dict[Any, Any] = {}
+    for key, value in values.items():
+        name = str(key).strip().lower()
+        name = name if name in known else key
+        if name in folded:
+            raise InputError(f"{place}: {key}: it is repeated.")
+        folded[name] = value
+    return folded
 
 
 def _plain(value: Any) -> Any:

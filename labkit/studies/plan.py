@@ -4,21 +4,20 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from labkit.errors import InputError
 from labkit.files import safe_name, value_digest
-from labkit.labs import find_lab
 from labkit.reports.results import Results, Row, StudyInfo
 from labkit.runs.lab import Lab
 from labkit.runs.settings import RunSettings
 from labkit.runs.spec import RunSpec, make_spec
 from labkit.runs.stored import StoredRun
 from labkit.studies import catalog
-from labkit.studies.layers import Layer, resolve
-from labkit.studies.params import Params
+from labkit.studies.layers import Layer
 from labkit.studies.request import Request
-from labkit.yaml_text import read_yaml
+from labkit.studies.stack import Stack
 
 MAX_RUNS = 100_000
 
@@ -32,38 +31,27 @@ class PlannedRun:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    request: Request
+    info: StudyInfo
     lab: Lab
     rows: Sequence[PlannedRun]
-    notices: Sequence[str]
+    labels: Mapping[str, Any]  # what all its runs are labelled with
 
     def results(self) -> Results:
         """What is on disk now."""
-        request = self.request
-        name = request.text("name")
-        rows = [[row.arm, row.point, row.spec.id] for row in self.rows]
-        suffix = [safe_name(name, 40)] * bool(name) + [
-            request.scale,
-            value_digest([name, rows])[:8],
-        ]
-        info = StudyInfo(
-            study=request.study,
-            question=catalog.question(request.study),
-            scale=request.scale,
-            name=name,
-            notes=request.notes(),
-            notices=self.notices,
-            parameters=request.as_parameters(),
-            arms=list(dict.fromkeys(row.arm for row in self.rows)),
-            out=request.out,
-            folder=request.out / "reports" / "-".join([request.study, *suffix]),
+        runs = {row.spec.id: StoredRun.of(row.spec, self.info.out) for row in self.rows}
+        return Results(
+            self.info, self.lab, [Row(r.arm, r.point, runs[r.spec.id]) for r in self.rows]
         )
-        runs = {row.spec.id: StoredRun.of(row.spec, request.out) for row in self.rows}
-        return Results(info, self.lab, [Row(r.arm, r.point, runs[r.spec.id]) for r in self.rows])
+
+
+def report_folder(out: Path, study: str, name: str, scale: str, rows: Sequence[Any]) -> Path:
+    """The suffix tells apart the same study under other parameters."""
+    suffix = [safe_name(name, 40)] * bool(name) + [scale, value_digest([name, rows])[:8]]
+    return out / "reports" / "-".join(filter(None, [study, *suffix]))
 
 
 def make_plan(request: Request) -> Plan:
-    lab = find_lab(request.lab_name)
+    lab = request.lab
     included = request.included()
     parts = included or {request.study: request}
     count = sum(
@@ -78,7 +66,23 @@ def make_plan(request: Request) -> Plan:
         for row in _expand(lab, part)
     ]
     arms = [arm for part in parts.values() for arm in part.arms().items()]
-    return Plan(request, lab, rows, _overridden(request.user_layers(), arms))
+    name, ids = request.text("name"), [[row.arm, row.point, row.spec.id] for row in rows]
+    info = StudyInfo(
+        study=request.title,
+        question=catalog.question(request.study),
+        scale=request.scale,
+        name=name,
+        notes=request.notes(),
+        notices=_overridden(request.user_layers(), arms),
+        parameters=request.as_parameters(),
+        arms=list(dict.fromkeys(row.arm for row in rows)),
+        out=request.out,
+        folder=report_folder(request.out, request.title, name, request.scale, ids),
+    )
+    labels = {"study": request.title, "name": name, "scale": request.scale}
+    return Plan(
+        info, lab, rows, labels | ({"based_on": request.origin[1].label} if request.origin else {})
+    )
 
 
 def _axes(request: Request) -> dict[str, list[Layer]]:
@@ -91,29 +95,18 @@ def _axes(request: Request) -> dict[str, list[Layer]]:
 
 
 def _expand(lab: Lab, request: Request) -> list[PlannedRun]:
-    scales = catalog.params_path(f"{lab.name}/scales")
-    base = [
-        Layer(
-            str(scales),
-            Params(str(scales), {"settings": read_yaml(scales)}).settings(request.scale),
-        ),
-        Layer(f"{request.own.source}: settings", request.own.settings(request.scale)),
-        *request.user_layers(),
-    ]
     arms, axes, seeds = request.arms(), _axes(request), request.seeds()
     points = list(itertools.product(*axes.values()))
-    settings = {
-        name: [resolve(lab, [*base, *point, arm]) for point in points] for name, arm in arms.items()
-    }
+    stack = Stack(request)
+    cells = {name: [stack.resolve(*point, arm) for point in points] for name, arm in arms.items()}
+    settings = {name: [cell.settings for cell in row] for name, row in cells.items()}
     labels = _point_labels(request.grid()[0], axes, arms, settings)
     _require_distinct(lab, arms, settings)
-    shrink = lab.shrink if request.scale == "smoke" else lambda unchanged: unchanged
     return [
-        PlannedRun(name, label, make_spec(lab, final, seed))
+        PlannedRun(name, label, spec)
         for index, label in enumerate(labels)
         for name in arms
-        for final in [shrink(settings[name][index])]
-        for seed in seeds
+        for spec in cells[name][index].specs(lab, seeds)
     ]
 
 
@@ -130,6 +123,8 @@ def _point_labels(
         if following is None:
             raise InputError(f"{place}.{axis}: every arm sets it too, so it would have no effect.")
         for label, resolved in zip(labels, settings[following], strict=True):
+            if axis == "based_on":
+                raise InputError(f"{place}.{axis}: it can't be an axis. Give each run an arm.")
             value = resolved.model_dump(mode="json", include={axis})[axis]
             label[axis] = str(value) if isinstance(value, list | dict) else value
         if len({label[axis] for label in labels}) < len(values):

@@ -1,113 +1,83 @@
-"""The parent's side of a worker process."""
+"""Where jobs run: this machine's worker processes, with no core or GPU used twice."""
 
-import contextlib
-import json
-import os
 import queue
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
-import psutil
-
-import labkit
+from labkit.runs.gpus import find_gpus
+from labkit.studies.controls import available_cores
 from labkit.studies.jobs import Job
-
-_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMBA", "RAYON")
-
-Events = queue.SimpleQueue[tuple["Worker", dict[str, Any] | None]]
+from labkit.studies.process import Events, Worker
 
 
-def child_environment() -> dict[str, str]:
-    """What makes a child process import this very labkit, installed or not."""
-    root = Path(labkit.__file__).parent.parent
-    if root.name in ("site-packages", "dist-packages"):
-        return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
+class Pool(Protocol):
+    """What the scheduler asks of this machine, or of a cluster. A worker has a `stop` method."""
 
+    events: Events
+    slots: int
 
-class Worker:
-    """Its messages arrive on `events`, followed by None once it has ended."""
+    def launch(self, ready: Iterable[Job]) -> Iterator[tuple[Job, Any]]:
+        """Start as many of these as there is room for, and yield each with its worker."""
 
-    def __init__(self, threads: int, gpu: str | None, events: Events) -> None:
-        self.threads, self.gpu = threads, gpu
-        self.job: Job | None = None
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
-        environment = {
-            **os.environ,
-            **child_environment(),
-            **{f"{library}_NUM_THREADS": str(threads) for library in _THREAD_VARIABLES},
-            **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
-            "TOKENIZERS_PARALLELISM": "false",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "MPLBACKEND": "Agg",
-            "PYTHONHASHSEED": "0",
-            "PYTHONUTF8": "1",
-        }
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "labkit.studies.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            env=environment,
-            start_new_session=True,  # Ctrl-C goes to the parent, which stops workers in order
-        )
-        assert self._process.stdin
-        self._orders = self._process.stdin
-        threading.Thread(target=self._relay, args=(events,), daemon=True).start()
-
-    def start(self, job: Job, cores: int) -> None:
-        self.job = job
-        spec = job.spec
-        order = {
-            "lab": spec.lab.name,
-            "settings": spec.settings.model_dump(mode="json"),
-            "seed": spec.seed,
-            "id": spec.id,
-            "out": str(job.out),
-            "control": {
-                "labels": job.labels,
-                "tensorboard_name": job.tensorboard_name,
-                "cores": cores,
-            },
-        }
-        with contextlib.suppress(BrokenPipeError):  # its death arrives as an event
-            self._orders.write(json.dumps(order).encode() + b"\n")
-            self._orders.flush()
-
-    def stop(self) -> None:
-        """Ask it to checkpoint and end."""
-        with contextlib.suppress(BrokenPipeError):
-            self._orders.close()
+    def release(self, worker: Any, *, reuse: bool) -> None:
+        """Its job has ended, or its process has."""
 
     def close(self) -> None:
-        """End it now, with whatever it started."""
-        self.stop()
-        if self._process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()
-            self._process.kill()
-        self._process.wait()
-        self._errors.close()
+        """End every worker now."""
 
-    def cause_of_death(self) -> str:
-        code = self._process.wait()
-        if code < 0:
-            hint = ", which often means out of memory" if code == -9 else ""
-            return f"its process was killed by {signal.Signals(-code).name}{hint}"
-        self._errors.seek(0)
-        last_line = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"its process ended with exit code {code}. {last_line}".strip()
 
-    def _relay(self, events: Events) -> None:
-        assert self._process.stdout
-        with self._process.stdout as replies:
-            for line in replies:
-                if line.startswith(b'{"'):  # an import may print before the pipe is made private
-                    events.put((self, json.loads(line)))
-        events.put((self, None))
+class LocalPool:
+    def __init__(self, jobs: Sequence[Job], slots: int | None) -> None:
+        self.events: Events = queue.SimpleQueue()
+        self.slots = slots or available_cores()
+        self._cores = max(self.slots, available_cores())
+        self._want_gpu = {job for job in jobs if job.spec.lab.fills_gpu(job.spec.settings)}
+        self._gpus = [gpu.name for gpu in find_gpus()] if self._want_gpu else []
+        self._busy: list[Worker] = []
+        self._idle: list[Worker] = []
+
+    def launch(self, ready: Iterable[Job]) -> Iterator[tuple[Job, Worker]]:
+        if len(self._busy) >= self.slots:
+            return
+        placed: list[tuple[Job, str | None]] = []
+        free_gpus = [gpu for gpu in self._gpus if all(w.gpu != gpu for w in self._busy)]
+        for job in ready:
+            wants_gpu = self._gpus and job in self._want_gpu
+            if free_gpus or not wants_gpu:
+                placed.append((job, free_gpus.pop(0) if wants_gpu else None))
+            if len(placed) > self.slots:
+                break
+        for job, gpu in placed:
+            busy, threads = self._busy, job.spec.settings.threads
+            in_use = sum(worker.threads for worker in busy)
+            if busy and (len(busy) >= self.slots or in_use + threads > self._cores):
+                return
+            # When everything else waits for this one job, it is offered the idle cores.
+            alone = len(placed) == 1 and not busy
+            worker = self._worker(threads, gpu)
+            worker.start(job.order(cores=max(threads, self.slots if alone else 1)))
+            busy.append(worker)
+            yield job, worker
+
+    def release(self, worker: Worker, *, reuse: bool) -> None:
+        self._busy, self._idle = (
+            [other for other in group if other is not worker] for group in (self._busy, self._idle)
+        )
+        if reuse:
+            self._idle.append(worker)
+        else:
+            worker.close()
+
+    def close(self) -> None:
+        for worker in (*self._busy, *self._idle):
+            self.release(worker, reuse=False)
+
+    def _worker(self, threads: int, gpu: str | None) -> Worker:
+        """Both are fixed when a process starts."""
+        for worker in self._idle:
+            if (worker.threads, worker.gpu) == (threads, gpu):
+                self._idle.remove(worker)
+                return worker
+        for worker in list(self._idle):
+            self.release(worker, reuse=False)
+        return Worker(threads, gpu, self.events)

@@ -66,9 +66,11 @@ class Progress:
     def drop(self, job: Job) -> None:
         self._queued[job.kind] -= 1
 
+    def put_back(self, job: Job) -> None:
+        del self._active[job]
+        self._queued[job.kind] += 1
+
     def held_elsewhere(self, job: Job) -> None:
-        if self._active.pop(job, None):
-            self._queued[job.kind] += 1
         if not self._held:
             self.say(f"Another process holds {job.title}. Waiting for it to finish or let go.")
         self._held.add(job)

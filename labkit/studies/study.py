@@ -1,16 +1,21 @@
 """`Study`: what a notebook or a script runs."""
 
+import dataclasses
+import functools
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from labkit.reports.folder import batch_receipt, write_tables
+from labkit.reports.folder import in_batch, write_tables
 from labkit.reports.results import Results
+from labkit.studies.batch import planned
 from labkit.studies.cells import kernel_params
 from labkit.studies.controls import Controls
+from labkit.studies.out import require_writable
 from labkit.studies.params import Params
-from labkit.studies.plan import make_plan
 from labkit.studies.progress import in_notebook
+from labkit.studies.rendering import draw_figures
 from labkit.studies.request import Request
 from labkit.studies.training import train_missing, warn
 
@@ -33,6 +38,8 @@ class Study:
         seeds: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
         out: str | os.PathLike[str] | None = None,
         name: str | None = None,
+        based_on: str | os.PathLike[str] | None = None,
+        continue_from: str | os.PathLike[str] | None = None,
     ) -> None:
         given: dict[str, Any] = {
             "study": study,
@@ -41,13 +48,14 @@ class Study:
             "settings": settings,
         }
         given |= {"arms": arms, "grid": grid, "seeds": seeds, "out": out, "name": name}
-        self._plan = make_plan(Request.of(Params.of("Study", given)))
+        given |= {"based_on": based_on, "continue_from": continue_from}
+        self._plan, self._target = planned(Request.of(Params.of("Study", given)))
 
     @classmethod
     def from_notebook(cls) -> Self:
         """The study in this notebook's parameters cell, with whatever papermill passed."""
         study = cls.__new__(cls)
-        study._plan = make_plan(Request.of(*kernel_params()))
+        study._plan, study._target = planned(Request.of(*kernel_params()))
         return study
 
     def run(
@@ -58,22 +66,45 @@ class Study:
         max_runs: int | None = None,
         rerun: str | None = None,
         fail_fast: bool = False,
+        scheduler: str | None = None,
+        watch: bool = False,
     ) -> Results:
         """Train what is missing, write the tables, and return the results.
 
         A run that fails or pauses raises nothing: see `Results.state`.
+
+        watch: in a notebook, open TensorBoard first.
         """
-        controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast)
+        controls = Controls(jobs, time_limit, max_runs, rerun, fail_fast, scheduler)
+        if watch and not in_batch():
+            self._open_tensorboard()
         # A batch trains first, and then executes the notebook only to report.
-        interrupted = not batch_receipt() and train_missing([self._plan], controls).interrupted
+        interrupted = not in_batch() and train_missing([self._plan], controls).interrupted
         results = self.results()
         write_tables(results)
         if not in_notebook():
             warn(results.stale_notices())
+            for message in results.messages:
+                print(message)
             if interrupted:
                 raise KeyboardInterrupt
         return results
 
     def results(self) -> Results:
         """What exists now. Trains and writes nothing."""
-        return self._plan.results()
+        draw = functools.partial(draw_figures, self._target)
+        return dataclasses.replace(self._plan.results(), draw=draw)
+
+    def _open_tensorboard(self) -> None:
+        from IPython.core.getipython import get_ipython
+
+        require_writable(self._plan.info.out)
+        folder = self._plan.info.out / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        arguments = f"--logdir {shlex.quote(str(folder))}"
+        shell: Any = get_ipython()
+        if in_notebook():
+            shell.extension_manager.load_extension("tensorboard")
+            shell.run_line_magic("tensorboard", arguments)
+        else:
+            warn([f"To watch, run: tensorboard {arguments}"])

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from labkit.labs import find_lab
 from labkit.runs.active import Control
+from labkit.runs.machine import prepare_machine
 from labkit.runs.spec import make_spec
 from labkit.runs.training import train_run
 
@@ -62,6 +63,8 @@ def _train(order: dict[str, Any], control: Control) -> dict[str, Any]:
         spec = make_spec(lab, lab.settings_type(**order["settings"]), order["seed"])
         if spec.id != order["id"]:
             return {"state": "failed", "error": "its input files changed after the batch began"}
+        if order.get("prepare"):  # on another machine than the batch's
+            prepare_machine(spec)
         return {"state": train_run(spec, Path(order["out"]), control)}
     except Exception as error:  # such as a disk too full for the run to record its own failure
         return {"state": "failed", "error": f"{type(error).__name__}: {error}"[:1000]}

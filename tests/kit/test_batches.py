@@ -5,13 +5,14 @@ import os
 import shutil
 import signal
 import subprocess
-import time
+import tempfile
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
-from support import Checkout
+from jupyter_client import KernelManager
+from support import Checkout, wait_until
 
 SLOW = ["--arms", "plain", "--seeds", "0", "--set", "steps=60", "--set", "checkpoint_seconds=0.2"]
 
@@ -24,13 +25,6 @@ def report(checkout, name, out="results"):
 def records(checkout, out="results"):
     files = (checkout.work / out).glob("runs/toy/*/run.json")
     return {file.parent.name: json.loads(file.read_text()) for file in files}
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def papermill(checkout, *arguments, expect=0):
@@ -137,6 +131,43 @@ def test_a_worker_pauses_when_its_parent_is_killed(checkout):
     batch.kill()
     batch.communicate()
     wait_until(lambda: [record["state"] for record in records(checkout).values()] == ["paused"], 30)
+
+
+def test_a_kernel_ends_when_its_batch_is_killed(checkout):
+    notebook = nbformat.read(checkout.root / "notebooks/toy/main.ipynb", as_version=4)
+    busy = "import os, time; print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(600)"
+    notebook.cells.append(nbformat.v4.new_code_cell(busy))
+    nbformat.write(notebook, checkout.work / "mine.ipynb")
+    batch, file = checkout.start("report", "mine.ipynb"), checkout.work / "pid"
+    wait_until(lambda: file.exists() and file.read_text())
+    kernel = psutil.Process(int(file.read_text()))
+    batch.kill()
+    batch.wait()
+    wait_until(lambda: not kernel.is_running() or kernel.status() == "zombie", 10)
+
+
+def test_a_notebooks_stop_button_checkpoints_and_reports(checkout):
+    manager = KernelManager(transport="ipc", ip=f"{tempfile.mkdtemp()}/kernel")
+    environment = {**os.environ, "PYTHONPATH": str(checkout.root)}
+    manager.start_kernel(cwd=checkout.work, env=environment)
+    try:
+        client = manager.blocking_client()
+        client.start_channels()
+        client.wait_for_ready(120)
+        client.execute(
+            "from labkit import Study\n"
+            "results = Study('toy/main', seeds=[0], settings={'delay': 0.5, 'steps': 999}).run(jobs=1)",
+            user_expressions={"state": "results.state"},
+        )
+        wait_until(lambda: any(record["step"] for record in records(checkout).values()))
+        manager.interrupt_kernel()
+        while "user_expressions" not in (reply := client.get_shell_msg(timeout=60)["content"]):
+            assert reply["status"] == "ok"
+        assert reply["user_expressions"]["state"]["data"]["text/plain"] == "'paused'"
+    finally:
+        manager.shutdown_kernel(now=True)
+    assert [record["state"] for record in records(checkout).values()] == ["paused"]
+    assert list(checkout.work.glob("results/runs/toy/*/checkpoints/*.pt"))
 
 
 def test_limits_pause_with_exit_3_and_keep_the_report(checkout):

@@ -3,18 +3,24 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
+import yaml
+from stable_baselines3 import PPO
 from support import assert_resumes_exactly, train
 
-from labkit import Study
+from labkit import InputError, Study
 from labkit.labs import find_lab
 from labkit.labs.rag import Settings
 from labkit.labs.rag.actions import ACTIONS, RETRIEVALS, Action
+from labkit.labs.rag.cost_model import Amounts, fit_cost_model
+from labkit.labs.rag.outcomes import load_outcomes
 
 LAB = find_lab("rag")
 BASE = Settings(dataset="builtin", sample=300, eval_episodes=90, tensorboard=False)
 #: By kind of question. Any other action gives a wrong answer.
 BEST = [Action(5, False, 0.0), Action(50, True, 0.0), Action(10, True, 1.0)]
+KINDS = np.hstack([np.eye(3), np.zeros((3, 2)), np.full((3, 11), 7)])  # their observations
 
 
 def made_up_outcomes(run):
@@ -47,8 +53,7 @@ def no_reader(monkeypatch):
 def test_ppo_finds_each_questions_best_action(tmp_path):
     run = train(LAB, BASE.replace(total_timesteps=10_000), tmp_path)
     assert run.metrics["em"] > 0.95
-    observations = np.hstack([np.eye(3), np.zeros((3, 2)), np.full((3, 11), 7)])
-    assert [ACTIONS[action] for action in run.policy()(observations)] == BEST
+    assert [ACTIONS[action] for action in run.policy()(KINDS)] == BEST
     assert run.train_log["step"].tolist() == list(range(1, 10_049))
     assert run.eval_log["step"].tolist() == [*range(0, 10_001, 500), 10_048]
     assert run.eval_log["avg_em"].iloc[0] < 0.6
@@ -68,6 +73,96 @@ def test_latency_is_charged_by_the_cost_model_and_reward_is_not_clipped(tmp_path
     run = train(LAB, settings.replace(**{f"cost_per_{n}": c for n, c in costs.items()}), tmp_path)
     assert run.metrics["latency"] == pytest.approx(0.1 + 0.2 + 0.2 + 1.0)
     assert run.metrics["reward"] == pytest.approx(reward)
+
+
+def test_the_router_finds_each_questions_best_action(tmp_path):
+    run = train(LAB, BASE.replace(method="router"), tmp_path)
+    assert run.metrics["em"] == 1
+    assert [ACTIONS[action] for action in run.policy()(KINDS)] == BEST
+
+
+@pytest.mark.parametrize("reranking", ["never", "always"])
+@pytest.mark.parametrize("method", ["router", "ppo"])
+def test_forced_reranking_halves_the_actions(tmp_path, method, reranking):
+    run = train(
+        LAB, BASE.replace(method=method, reranking=reranking, total_timesteps=4000), tmp_path
+    )
+    taken = [*run.items["action"], *run.train_log.get("action", [])]
+    assert {ACTIONS[action].rerank_on for action in taken} == {reranking == "always"}
+    assert run.metrics["em"] == pytest.approx(3 / 6)  # either half holds three in six
+
+
+def test_an_exported_policy_takes_raw_observations_and_gives_action_numbers(tmp_path):
+    policy = train(LAB, BASE.replace(reranking="always", total_timesteps=640), tmp_path).policy()
+    seen = KINDS.repeat(30, axis=0) + np.random.default_rng(0).normal(size=(90, 16))
+    exported = PPO.load(policy.export(tmp_path / "policy"), device="cpu")
+    assert len(set(policy(seen))) > 1
+    assert exported.predict(seen, deterministic=True)[0].tolist() == policy(seen).tolist()
+    with pytest.raises(InputError, match="is fixed, not ppo"):
+        train(LAB, BASE.replace(method="fixed"), tmp_path).policy().export(tmp_path / "no.zip")
+
+
+def test_an_observation_is_chosen_without_the_held_out_questions(tmp_path):
+    settings = BASE.replace(
+        method="router", observation="selected", observation_candidates="none,basic"
+    )
+    run = train(LAB, settings, tmp_path)
+    assert run.details["observation"] == "basic"
+    assert run.needs["none"].metrics["em"] < 0.5 < run.needs["basic"].metrics["em"]
+    for trial in (run.needs["none"], run.needs["basic"]):
+        assert trial.items["item"].astype(int).tolist() == list(range(225, 300))
+    assert run.items["item"].astype(int).tolist() == list(range(300, 390))
+
+
+def test_a_draft_is_paid_for_unless_it_is_the_answer(tmp_path, monkeypatch):
+    def blank_features(run):
+        run.resume()
+        for n in range(390):
+            run.log_to("features", n, observation="[0]")
+
+    monkeypatch.setattr("labkit.labs.rag.build_features.build_features", blank_features)
+    needs = train(LAB, BASE.replace(method="router", observation="draft"), tmp_path).needs
+    plain, drafted = (
+        load_outcomes(needs, BASE, kind)[0].latency[0, :, 0] for kind in ("basic", "draft")
+    )
+    assert drafted == pytest.approx([plain[0], *(plain[1:] + plain[0])])
+
+
+def test_weights_and_functions_of_ones_own(tmp_path):
+    fixed = BASE.replace(method="fixed", top_k=5, temperature=0)
+    run = train(LAB, fixed.replace(em_weight=4, latency_weight=1), tmp_path)
+    assert run.metrics["reward"] == pytest.approx(4.5 * 0.5 - run.metrics["latency"])
+    (tmp_path / "mine.py").write_text(
+        "def pay(o):\n    return o.action.top_k * (o.answer == o.gold)\ndef bad(o):\n    pass"
+    )
+    run = train(LAB, fixed.replace(reward_function=f"{tmp_path}/mine.py:pay"), tmp_path)
+    assert run.metrics["reward"] == pytest.approx(2.5)
+    broken = fixed.replace(reward_function=f"{tmp_path}/mine.py:bad")
+    assert "must return a number" in train(LAB, broken, tmp_path, expect="failed").error
+
+
+def test_the_cost_model_is_recovered_from_calls():
+    calls = pd.DataFrame(
+        np.random.default_rng(0).integers(50, size=(30, 3)), columns=Amounts._fields
+    )
+    calls["seconds"] = 0.02 + calls @ np.array([0.001, 0.04, 0.03])
+    fitted = Settings(**yaml.safe_load(fit_cost_model(calls, "here"))["settings"])
+    assert [getattr(fitted, f"cost_per_{name[:-1]}") for name in Amounts._fields] == [
+        0.001,
+        0.04,
+        0.03,
+    ]
+    assert fitted.cost_per_call == 0.02
+
+
+def test_the_rerank_reward_and_observation_studies_share_mains_outcomes():
+    found = {
+        run.id
+        for study in ("main", "rerank", "reward_shaping", "observations", "multi_query")
+        for name, run in Study(f"rag/{study}").results().prerequisites
+        if name == "outcomes"
+    }
+    assert len(found) == 1
 
 
 def test_the_random_arm_follows_its_seed(tmp_path):

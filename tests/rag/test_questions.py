@@ -1,17 +1,19 @@
 import gzip
 import json
 
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
 from support import labkit, shared_file
 
-from labkit import InputError
+from labkit import InputError, InputWarning
 from labkit.datasets import read_hotpotqa, records
 from labkit.datasets.fictional_qa import fictional_questions
 from labkit.labs.rag import Settings, check
+from labkit.labs.rag.passages import pool_passages
 from labkit.labs.rag.questions import load_questions
-from labkit.labs.rag.retrieval import Bm25, pool_passages
+from labkit.labs.rag.retrieval import Bm25
 
 
 def official(count, **extra):
@@ -83,11 +85,15 @@ def test_files_read_alike_however_they_were_saved(tmp_path, monkeypatch, content
         (b"PAR1 and no more", "cut off"),
         (lines(official(2)).encode() + b"\n{oops}", "line 3: not valid JSON"),
         (lines([*official(1), {"question": "Why?"}]).encode(), r"2 \(line 2\): it has no 'answer'"),
-        (lines(official(1, context="words")).encode(), "record 1: 'context' should be a list"),
+        (lines(official(1, context=[[1, 2, 3]])).encode(), "record 1: 'context' should be text"),
         (b"[1]", "record 1: expected an object"),
-        ('{"question": "é"}'.encode("cp1252"), "not UTF-8"),
+        ('{\n"question": "对照组"}'.encode("gbk"), "line 2: not UTF-8"),
+        (json.dumps(official(1)).encode("utf-16")[:-1], "cut off"),
+        (b'question,answer,context\nWhy?,So,"[[""A"", [""It is"', "line 2.*cut off or broken"),
+        (b"question,answer,context\nWhy?,,Text.", r"\(line 2\): it has no 'answer'"),
+        (b"question,answer\nWhy?,So", "it has no 'context'"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_bad_file_gets_its_cause_and_place(tmp_path, content, message):
     (tmp_path / "bad.json").write_bytes(content)
@@ -108,6 +114,57 @@ def test_missing_gold_paragraphs_get_a_warning(tmp_path):
     dataset = saved(tmp_path, official(5) + official(6, context=[])[5:])
     (warning,) = check(Settings(method="outcomes", dataset=dataset, sample=4, eval_episodes=2))
     assert warning.startswith("1 of 6 questions lack a gold paragraph")
+
+
+def test_the_reader_itself_warns_of_a_fullwiki_file():
+    with pytest.warns(InputWarning, match="10 of 15 questions lack a gold paragraph"):
+        read_hotpotqa(shared_file("data/hotpotqa/shapes/dev_fullwiki.json"))
+
+
+TABLE = 'Question;Answer;Context\r\n;;\r\nWho?;1990;"Dr. J. Ames ran. He won; she lost.\r\n\r\nIt rained."'
+SENTENCES = [("Dr. J. Ames ran.", "He won; she lost."), ("It rained.",)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("above", ["", "[Draft] My questions\n\n", "sep=;\n"])
+def test_a_plain_table_of_ones_own(tmp_path, encoding, above):
+    (tmp_path / "own.TXT").write_bytes((above + TABLE).encode(encoding))
+    (question,) = read_hotpotqa(tmp_path / "own.TXT")
+    assert (question.question, question.answer) == ("Who?", "1990")
+    assert [paragraph.sentences for paragraph in question.context] == SENTENCES
+    assert pool_passages([question], "paragraphs")[1].text == "It rained."
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        "It is. So there.",
+        ["It is. So there."],
+        [{"text": "It is. So there."}],
+        {"": "It is. So there."},
+    ],
+)
+def test_a_context_in_json_lines_may_be_plain_too(tmp_path, context):
+    (question,) = read_hotpotqa(
+        saved(tmp_path, [{"question": "?", "answer": 4, "context": context}])
+    )
+    assert [p.sentences for p in question.context] == [("It is.", "So there.")]
+
+
+def test_excels_western_encoding_is_read_with_a_warning(tmp_path):
+    (tmp_path / "own.csv").write_bytes(
+        "question,answer,context\nWer?,Größe,“Café”".encode("cp1252")
+    )
+    with pytest.warns(InputWarning, match="line 2: not UTF-8, so it is read as Windows-1252"):
+        (question,) = read_hotpotqa(tmp_path / "own.csv")
+    assert (question.answer, question.context[0].sentences) == ("Größe", ("“Café”",))
+
+
+def test_what_pandas_saves_as_csv_reads_back(tmp_path):
+    write_hub_parquet(tmp_path / "hub.parquet", official(3))
+    for table in (pd.DataFrame(official(3)), pd.read_parquet(tmp_path / "hub.parquet")):
+        table.to_csv(tmp_path / "saved.csv")
+        assert read_hotpotqa(tmp_path / "saved.csv") == list(fictional_questions(3))
 
 
 def test_the_split_ignores_order_and_never_shares_a_question(tmp_path):

@@ -12,8 +12,8 @@ from labkit.datasets.fictional_qa import fictional_questions
 from labkit.labs import find_lab
 from labkit.labs.rag import Settings
 from labkit.labs.rag.decoding import SAMPLED_FROM, decode
+from labkit.labs.rag.passages import pool_passages
 from labkit.labs.rag.reader import Reader
-from labkit.labs.rag.retrieval import pool_passages
 from labkit.runs.active import Control
 
 SETTINGS = Settings(dataset="builtin", max_prompt_tokens=96, max_new_tokens=12)

@@ -3,11 +3,33 @@
 from typing import Any
 
 from labkit.labs.fish.checks import check
-from labkit.labs.fish.settings import Settings, needs, reads
+from labkit.labs.fish.settings import (
+    Settings,
+    evaluation_reads,
+    fixed_in_checkpoint,
+    needs,
+    reads,
+    steps,
+)
 from labkit.labs.fish.smoke import shrink
 from labkit.runs import Metric, Run, StoredRun
 
-__all__ = ["METRICS", "Settings", "check", "load_policy", "needs", "reads", "shrink", "train"]
+__all__ = [
+    "CURVES",
+    "LENGTH",
+    "METRICS",
+    "Settings",
+    "check",
+    "evaluate",
+    "evaluation_reads",
+    "fixed_in_checkpoint",
+    "load_policy",
+    "needs",
+    "reads",
+    "shrink",
+    "steps",
+    "train",
+]
 
 METRICS = {
     "avg_final_survival": Metric("Survival", "Share of fish alive at the end of an episode."),
@@ -36,6 +58,16 @@ METRICS = {
     ),
     "single_eval_return": Metric("Return, shared action", digits=1),
 }
+CURVES = {
+    "eval_log": {"avg_final_survival": "Probe survival"},
+    "train_log": {
+        "survival_rate": "Training survival",
+        "entropy": "Entropy (nats)",
+        "density_coef": "Density coefficient",
+        "learning_rate": "Learning rate",
+    },
+}
+LENGTH = ("curriculum",)
 
 
 def train(run: Run) -> dict[str, float]:
@@ -43,9 +75,15 @@ def train(run: Run) -> dict[str, float]:
         from labkit.labs.fish.training import train_ppo
 
         return train_ppo(run)
-    from labkit.labs.fish.held_out import score_scripted
+    from labkit.labs.fish.held_out import score_in_batches
 
-    return score_scripted(run)
+    return score_in_batches(run)
+
+
+def evaluate(run: Run, source: StoredRun) -> dict[str, float]:
+    from labkit.labs.fish.held_out import score_in_batches
+
+    return score_in_batches(run, source.policy() if source.settings.method == "ppo" else None)
 
 
 def load_policy(run: StoredRun) -> Any:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from labkit.labs.fish.settings import Settings
 
-_BY_PHASE = (
+BY_PHASE = (
     "density_penalty_phase_targets",
     "density_penalty_phase_plateaus",
     "escape_boost_phase_speeds",
@@ -21,7 +21,7 @@ def contradictions(s: "Settings") -> Iterator[str]:
             f"the phases of curriculum sum to {s.iterations} iterations, but total_iterations is "
             f"{s.total_iterations}"
         )
-    for name in _BY_PHASE:
+    for name in BY_PHASE:
         if (count := len(getattr(s, name))) not in (0, phases):
             yield (
                 f"{name} needs an entry for each phase of curriculum, or none: it has {count}, "

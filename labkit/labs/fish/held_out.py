@@ -29,10 +29,11 @@ def score(run: Run, policy: Policy, senses: Senses) -> dict[str, float]:
     return _conclude(run, policy, senses, [_play(batch, policy, senses) for batch in batches])
 
 
-def score_scripted(run: Run) -> dict[str, float]:
-    """A step is a batch of episodes."""
-    generator, senses = np.random.default_rng(run.seed), Senses(neighbor_features=False)
-    policy = scripted_policy(run.settings.method, generator)
+def score_in_batches(run: Run, trained: Policy | None = None) -> dict[str, float]:
+    """A whole run, of a scripted policy or a trained one. A step is a batch of episodes."""
+    generator = np.random.default_rng(run.seed)
+    senses = run.settings.senses if trained else Senses(neighbor_features=False)
+    policy = trained or scripted_policy(run.settings.method, generator)
     batches = held_out_episodes(run.settings).batches()
     progress: dict[str, list[Played]] = {"played": []}
     for step in range(run.resume(generator=generator, progress=progress), len(batches)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from labkit.envs.fish.starts import Velocity
 from labkit.errors import InputError
-from labkit.files import text_encoding
+from labkit.user_text import read_user_text
 
 WORST_SEEDS = "worst_seeds.json"
 _FASTEST = 1000
@@ -18,11 +18,10 @@ def read_worst_seeds(path: Path) -> list[Velocity]:
     file = path / WORST_SEEDS if path.is_dir() else path
     place = f"tail_seed_replay_path: {file}"
     try:
-        content = file.read_bytes()
-        record = json.loads(content.decode(text_encoding(content)))
+        record = json.loads(read_user_text(file))
     except OSError as error:
         raise InputError(f"{place}: cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{place}: not valid JSON: {error}.") from None
     clusters = record.get("clusters") if isinstance(record, dict) else record
     if not isinstance(clusters, list):

@@ -1,11 +1,11 @@
 """What each iteration trains with, as pure functions. Iterations and phases count from 1."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from labkit.labs.fish.settings import Settings
+from labkit.learning import cosine_decay, linear_decay
 
 BOOST_WINDOW = 4
 _EARLY_DEATHS, _LATE_DEATHS = 12, 18  # first_death_p10 below and above which the boost moves
@@ -30,10 +30,10 @@ def place(s: Settings, iteration: int) -> Place:
 def learning_rate(s: Settings, iteration: int) -> float:
     progress = (iteration - 1) / s.iterations
     if s.learning_rate_schedule == "linear":
-        return s.learning_rate * (1 - progress)
+        return s.learning_rate * linear_decay(progress)
     if progress < 0.2:
         return s.learning_rate * (1 - 2.5 * progress)
-    return s.learning_rate / 4 * (1 + math.cos(math.pi * (progress - 0.2) / 0.8))
+    return s.learning_rate / 2 * cosine_decay((progress - 0.2) / 0.8)
 
 
 def entropy_coef(s: Settings, iteration: int, density: float) -> float:

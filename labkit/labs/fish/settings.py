@@ -2,13 +2,13 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
 from labkit.envs.fish.arena import Senses
 from labkit.envs.fish.physics import EPISODE_STEPS
 from labkit.envs.fish.starts import STARTS, Start
 from labkit.labs.fish import notation
-from labkit.labs.fish.consistency import contradictions
+from labkit.labs.fish.consistency import BY_PHASE, contradictions
 from labkit.runs import RunSettings, SettingsGroup, setting
 
 EARLIER_RUN, HOLD_RUN = "earlier_run", "hold_run"
@@ -109,6 +109,12 @@ class SchoolSettings(SettingsGroup):
         "per_fish: each fish acts and learns for itself. shared: one action steers the school.",
     )
     curriculum: notation.Curriculum = setting("15:6,20:9,25:4,25:5", "fish:iterations, by phase.")
+    extra_phases: notation.Curriculum = setting(
+        (),
+        "fish:iterations to append to curriculum, as for continue_from. Each takes the last "
+        "phase's density target and boosts.",
+        identity=False,
+    )
     total_iterations: int | None = setting(
         None, "If given, the curriculum's iterations must sum to it.", identity=False
     )
@@ -122,6 +128,12 @@ class SchoolSettings(SettingsGroup):
     neighbor_count: int = setting(6, "K: how many neighbours make a crowd.", ge=1, le=MOST_FISH)
     reward: Literal["original", "survival"] = setting(
         "original", "original: with terms for distance, wall and neighbours. survival: without."
+    )
+    reward_function: str | None = setting(
+        None,
+        "FILE.py:NAME, your own function from the fish's situation and usual rewards to theirs.",
+        legacy=None,
+        function=True,
     )
     divergence_reward_coef: float = setting(0.0, "Pays for neighbours that swim away.")
 
@@ -273,18 +285,36 @@ class Settings(
 
     @field_validator("curriculum", "policy_hidden_sizes", "penalty_gate_phases")
     @classmethod
-    def _is_not_empty(cls, entries: tuple[Any, ...], info: ValidationInfo) -> tuple[Any, ...]:
+    def _is_not_empty(cls, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         if not entries:
             raise ValueError("needs at least one entry")
-        if info.field_name == "curriculum" and max(entries).fish > MOST_FISH:
-            raise ValueError(f"a school can have at most {MOST_FISH} fish")
         return entries
+
+    @field_validator("curriculum", "extra_phases")
+    @classmethod
+    def _has_room(cls, phases: notation.Curriculum) -> notation.Curriculum:
+        if any(phase.fish > MOST_FISH for phase in phases):
+            raise ValueError(f"a school can have at most {MOST_FISH} fish")
+        return phases
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.extra_phases:
+            self._append_phases()
         if self.method == "ppo" and (contradiction := next(contradictions(self), None)):
             raise ValueError(contradiction)
         return self
+
+    def _append_phases(self) -> None:
+        """They are stored as part of the curriculum, so that both spellings name one run."""
+        values = vars(self)
+        for name in BY_PHASE:
+            if len(values[name]) == len(self.curriculum):
+                last = 0 if name.endswith("plateaus") else values[name][-1]
+                values[name] += (last,) * len(self.extra_phases)
+        if self.total_iterations == self.iterations:
+            values["total_iterations"] = None
+        values.update(curriculum=self.curriculum + self.extra_phases, extra_phases=())
 
 
 def reads(settings: Settings) -> set[str]:
@@ -294,10 +324,25 @@ def reads(settings: Settings) -> set[str]:
     return {name for group in groups for name in group.model_fields}
 
 
+def evaluation_reads(settings: Settings) -> set[str]:
+    return {*ArenaSettings.model_fields, *HeldOutSettings.model_fields}
+
+
+def fixed_in_checkpoint(settings: Settings) -> set[str]:
+    network = {"policy_hidden_sizes", "policy_activation", "policy_inputs", "neighbor_features"}
+    return {"method", "control", "num_envs", *network}
+
+
+def steps(settings: Settings) -> int | None:
+    return settings.iterations if settings.method == "ppo" else None
+
+
 def needs(settings: Settings, seed: int) -> dict[str, tuple[Settings, int]]:
     source = settings.tail_seed_replay_path
     if settings.method != "ppo" or source not in (EARLIER_RUN, HOLD_RUN):
         return {}
+    if settings.origin and settings.origin[1] >= settings.curriculum[0].iterations:
+        return {}  # it continues after the first phase, the only one that is prewarmed
     earlier = settings.replace(
         method="ppo" if source == EARLIER_RUN else "hold",
         tail_seed_replay_path=None,

@@ -17,9 +17,9 @@ from labkit.labs.fish.control import make_env, next_living
 from labkit.labs.fish.policy import greedy
 from labkit.labs.fish.ppo import SchoolPPO
 from labkit.labs.fish.probes import probe
-from labkit.labs.fish.settings import Settings
+from labkit.labs.fish.settings import EARLIER_RUN, HOLD_RUN, Settings
 from labkit.rewards.fish import FishReward
-from labkit.runs import Run
+from labkit.runs import Run, load_function
 from labkit.runs.sb3 import Learner
 
 SINGLE_EVAL_EPISODES = 5
@@ -35,12 +35,15 @@ def train_ppo(run: Run) -> dict[str, float]:
     learner, policy = Learner(model), greedy(model.policy, s)
     best: dict[str, Any] = {}
     done = run.resume(learner=learner, env=env, coach=coach, best=best)
+    if s.final_policy == "last":  # a parent may have kept another
+        best.clear()
     for iteration in range(done + 1, s.iterations + 1):
         now, began = coach.begin(iteration), time.process_time()
         school.start = dataclasses.replace(s.start, boost=now.boost)
         school.reward = _reward(s, now.density_coef)
         school.prewarm_velocities = velocities if now.phase == 1 else ()
-        if new_phase := schedules.place(s, iteration).offset == 0:
+        resized = school.arenas.alive.shape[1] != now.num_fish  # by a continuation's curriculum
+        if new_phase := schedules.place(s, iteration).offset == 0 or resized:
             school.restart(now.num_fish)
         model.prepare(now.learning_rate, now.ent_coef, restarted=new_phase)
         diagnostics = learner.update()
@@ -97,14 +100,15 @@ def _single_fish_eval(s: Settings, policy: Policy, reward: FishReward) -> dict[s
 
 
 def _reward(s: Settings, density_coef: float) -> FishReward:
-    return FishReward(s.reward, s.divergence_reward_coef, density_coef, s.density_target)
+    own = load_function(s.reward_function) if s.reward_function else None
+    return FishReward(s.reward, s.divergence_reward_coef, density_coef, s.density_target, own)
 
 
 def _prewarm_velocities(run: Run) -> list[Velocity]:
     s: Settings = run.settings
     velocities = []
-    if path := s.tail_seed_replay_path:
-        earlier = run.needs.get("worst_seeds")
+    path, earlier = s.tail_seed_replay_path, run.needs.get("worst_seeds")
+    if path and (earlier or path not in (EARLIER_RUN, HOLD_RUN)):
         velocities = prewarm.read_worst_seeds(earlier.path if earlier else Path(path).expanduser())
         if not velocities:
             run.warn("The worst-seeds file is empty: no fish died on step one of the earlier run.")

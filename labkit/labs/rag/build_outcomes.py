@@ -8,9 +8,8 @@ from typing import Any
 
 from labkit import hub
 from labkit.datasets.hotpotqa import Question
+from labkit.labs.rag.corpus import open_corpus
 from labkit.labs.rag.pipeline import Pipeline
-from labkit.labs.rag.questions import HUB_DATASET, load_questions
-from labkit.labs.rag.retrieval import Bm25, pool_passages
 from labkit.labs.rag.settings import Settings
 from labkit.runs import Run
 
@@ -20,32 +19,28 @@ _MOST_PIPELINES = 8  # each holds its own copy of the models
 
 def build_outcomes(run: Run) -> dict[str, float]:
     settings: Settings = run.settings
-    chosen = load_questions(settings)
+    chosen, index = open_corpus(run)
     questions = chosen.all
-    passages = pool_passages(questions, settings.passages)
     for warning in chosen.warnings():
         run.warn(warning)
-    run.describe(passages=len(passages))
-    run.used_from_hub(HUB_DATASET, chosen.hub_revision)
     for role in ("reader", "reranker"):
-        name = getattr(settings, role)
-        run.used_from_hub(name, hub.revision(hub.model_folder(name, role)))
+        if name := getattr(settings, role):
+            run.used_from_hub(name, hub.revision(hub.model_folder(name, role)))
 
     device = run.device
-    print(f"Reading {len(questions)} questions over {len(passages)} passages on the {device}.")
+    print(f"Reading {len(questions)} questions on the {device}.")
     # Batches are the same however many pipelines share them out, and so are the answers.
     size = _BATCH_QUESTIONS[device]
     spare = min(run.cores // settings.threads, _MOST_PIPELINES, len(questions) // (4 * size))
     pipelines = max(spare, 1) if device == "cpu" else 1
-    index = Bm25(passages)
     idle: queue.SimpleQueue[Pipeline] = queue.SimpleQueue()
     for _ in range(pipelines):
-        idle.put(Pipeline(index, settings, device))
+        idle.put(Pipeline(settings, device))
 
     def read(batch: Sequence[Question]) -> list[dict[str, Any]]:
         pipeline, started = idle.get(), time.perf_counter()
         try:
-            rows = pipeline.outcomes(batch)
+            rows = pipeline.outcomes(batch, index)
         finally:
             idle.put(pipeline)
         seconds = round((time.perf_counter() - started) / len(batch), 3)

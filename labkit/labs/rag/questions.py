@@ -10,7 +10,7 @@ from pathlib import Path
 
 from labkit import hub
 from labkit.datasets.fictional_qa import fictional_questions
-from labkit.datasets.hotpotqa import Question, stream_hotpotqa
+from labkit.datasets.hotpotqa import Question, missing_gold_warning, stream_hotpotqa
 from labkit.errors import InputError
 from labkit.files import content_digest
 from labkit.labs.rag.settings import BUILTIN, HUB, QuestionSettings
@@ -30,14 +30,7 @@ class QuestionSet:
         return self.train + self.held_out
 
     def warnings(self) -> list[str]:
-        lacking = sum(question.lacks_gold for question in self.all)
-        if not lacking:
-            return []
-        return [
-            f"{lacking} of {len(self.all)} questions lack a gold paragraph or have an empty "
-            "context, as in HotpotQA's fullwiki files, so scores will be low. Distractor files "
-            "have them all."
-        ]
+        return list(filter(None, [missing_gold_warning(self.all)]))
 
 
 def load_questions(settings: QuestionSettings) -> QuestionSet:

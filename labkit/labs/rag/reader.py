@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from labkit.labs.rag.actions import TEMPERATURES
-from labkit.labs.rag.decoding import decode
+from labkit.labs.rag.decoding import SAMPLED_FROM, decode
 from labkit.labs.rag.settings import PipelineSettings
 
 _INSTRUCTIONS = {
@@ -77,13 +77,35 @@ class Reader:
             torch.tensor(temperatures, dtype=torch.float32, device=self._device),
             torch.tensor(uniforms, dtype=torch.float32, device=self._device),
         )
-        return [
-            [
-                Answer(self.tokenizer.decode(tokens, skip_special_tokens=True).strip(), len(tokens))
-                for tokens in group
-            ]
-            for group in answers
-        ]
+        return [[self._as_answer(tokens) for tokens in group] for group in answers]
+
+    def generate(self, prompt: tuple[int, ...], temperature: float) -> Answer:
+        """One answer from the library's own `generate()`, which `answer` is checked against."""
+        sampling = {"temperature": temperature, "top_k": SAMPLED_FROM} if temperature else {}
+        written = self.model.generate(
+            torch.tensor([prompt], device=self._device),
+            do_sample=bool(temperature),
+            max_new_tokens=self._settings.max_new_tokens,
+            **sampling,
+        )
+        return self._as_answer(written[0, 1:].tolist())
+
+    @torch.inference_mode()
+    def draft(self, prompts: Sequence[tuple[int, ...]]) -> list[tuple[str, np.ndarray]]:
+        """Each prompt's greedy answer, and the log-probabilities of its tokens."""
+        encodings, longest = self._encode(prompts), self._settings.max_new_tokens
+        unused = torch.zeros((len(prompts), 1, longest), device=self._device)
+        greedy = decode(self.model, encodings, torch.zeros(1, device=self._device), unused)
+        drafts = []
+        for encoding, (tokens,) in zip(encodings, greedy, strict=True):
+            labels = torch.tensor([tokens], device=self._device)
+            logits = self.model(encoder_outputs=(encoding[None],), labels=labels).logits
+            log_chances = logits.log_softmax(-1).gather(-1, labels[..., None]).flatten()
+            drafts.append((self._as_answer(tokens).text, log_chances.double().cpu().numpy()))
+        return drafts
+
+    def _as_answer(self, tokens: list[int]) -> Answer:
+        return Answer(self.tokenizer.decode(tokens, skip_special_tokens=True).strip(), len(tokens))
 
     @torch.inference_mode()
     def _encode(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:

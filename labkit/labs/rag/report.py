@@ -1,15 +1,14 @@
 """The RAG lab's own figures, tables and remarks."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from labkit.labs.rag.actions import ACTIONS, RETRIEVALS, TEMPERATURES, TOP_KS
-from labkit.labs.rag.outcomes import REWARD_WEIGHTS
-from labkit.labs.rag.settings import BUILTIN, HUB, Settings
+from labkit.labs.rag.actions import ALL_ACTIONS, RETRIEVALS, TEMPERATURES, TOP_KS
+from labkit.labs.rag.outcomes import SCORES, column
+from labkit.labs.rag.settings import BUILTIN, HUB, REWARD_WEIGHTS, Settings
 from labkit.reports import charts
 from labkit.reports.blocks import Alert, Block, Table, Text
 from labkit.reports.canvas import new_figure
@@ -27,7 +26,7 @@ def _settings(results: Results) -> list[Settings]:
 
 
 def _outcome_runs(results: Results) -> list[StoredRun]:
-    return [run for _, run in results.prerequisites if run.state == "done"]
+    return [r for name, r in results.prerequisites if name == "outcomes" and r.state == "done"]
 
 
 def stand_ins(results: Results) -> Alert | None:
@@ -41,17 +40,31 @@ def stand_ins(results: Results) -> Alert | None:
 
 def setup(results: Results) -> Iterator[Block]:
     """The data, the models and the reward, as the runs had them."""
-    for run in _outcome_runs(results):
-        s: Settings = run.settings
+    runs = _outcome_runs(results)
+    yield from map(Text, dict.fromkeys(_data_text(run.settings) for run in runs))
+    if runs:
+
+        def each(describe: Callable[[StoredRun], object]) -> str:
+            return " or ".join(dict.fromkeys(str(describe(run)) for run in runs))
+
+        corpus = each(lambda run: f"{run.details['passages']:,} {run.settings.passages}")
         yield Text(
-            f"{s.sample:,} training questions come from {_source(s.dataset)}, and "
-            f"{s.eval_episodes:,} held-out ones from {_source(s.eval_dataset or s.dataset)}. Their "
-            f"contexts are pooled into {run.details['passages']:,} {s.passages}, which BM25 "
-            f"searches. The reranker is {s.reranker}, and the reader {s.reader}, with a prompt of "
-            f"at most {s.max_prompt_tokens} tokens. They ran on: {run.record['device']}."
+            f"Their contexts are pooled into {corpus}, which "
+            f"{each(lambda run: run.settings.retriever)} searches. The reranker is "
+            f"{each(lambda run: run.settings.reranker or 'left out')}, and the reader "
+            f"{each(lambda run: run.settings.reader)}, with a prompt of at most "
+            f"{each(lambda run: run.settings.max_prompt_tokens)} tokens. They ran on: "
+            f"{each(lambda run: run.record['device'])}."
         )
-    for text in dict.fromkeys(_reward_text(s) for s in _settings(results)):
-        yield Text(text)
+    for describe in (_reward_text, _cost_text):
+        yield Text(" ".join(dict.fromkeys(map(describe, _settings(results)))))
+
+
+def _data_text(s: Settings) -> str:
+    return (
+        f"{s.sample:,} training questions come from {_source(s.dataset)}, and "
+        f"{s.eval_episodes:,} held-out ones from {_source(s.eval_dataset or s.dataset)}."
+    )
 
 
 def _source(dataset: str) -> str:
@@ -60,13 +73,43 @@ def _source(dataset: str) -> str:
 
 
 def _reward_text(s: Settings) -> str:
-    em, f1, latency = REWARD_WEIGHTS[s.reward_mode]
+    if s.reward_function:
+        return f"The function {Path(s.reward_function).name} gives a reward of your own."
+    em, f1, latency = s.weights
+    name = f"Reward {s.reward_mode}" if s.weights == REWARD_WEIGHTS[s.reward_mode] else "Your own"
+    return f"{name} is {em:g} × EM + {f1:g} × F1 − {latency:g} × latency."
+
+
+def _cost_text(s: Settings) -> str:
+    if s.live:
+        return "A live arm is charged the time on the clock."
     return (
-        f"Reward {s.reward_mode} is {em:g} × EM + {f1:g} × F1 − {abs(latency):g} × latency. "
-        f"Latency is charged by a cost model, not clocked: seconds = {s.cost_per_call:g} + "
+        f"A cost model charges {Path(s.reader).name} seconds = {s.cost_per_call:g} + "
         f"{s.cost_per_prompt_token:g} × prompt tokens + {s.cost_per_new_token:g} × generated "
         f"tokens + {s.cost_per_reranked_passage:g} × reranked passages."
     )
+
+
+def live_check(results: Results) -> Table | None:
+    """Each live run's calls beside what the stored outcomes say of the same calls."""
+    rows = []
+    for row in results.rows:
+        if len(calls := row.run.table("live_calls")):
+            greedy, means = calls["same_answer"].dropna(), calls.mean(numeric_only=True)
+            rows.append(
+                {
+                    "Arm": label_text(row.arm, row.point),
+                    "Seed": row.run.seed,
+                    "Calls": f"{len(calls):,}",
+                    "Greedy answers as stored": f"{greedy.sum():,.0f} of {len(greedy):,}",
+                    "F1, live": number(means["f1"]),
+                    "F1, stored": number(means["stored_f1"]),
+                    "Seconds, clocked": number(means["seconds"]),
+                    "Seconds, cost model": number(means["charged_seconds"]),
+                }
+            )
+    caption = "Live calls against the stored outcomes. Sampled answers differ by chance."
+    return Table(pd.DataFrame(rows), caption) if rows else None
 
 
 def what_is_read(results: Results) -> Iterator[Table]:
@@ -74,9 +117,7 @@ def what_is_read(results: Results) -> Iterator[Table]:
     for run in _outcome_runs(results):
         stored = run.table("outcomes")
         names = ("passages_read", "prompt_tokens", "was_cut", "gold_read", "same_prompt_as")
-        facts = {
-            n: pd.DataFrame([json.loads(cell) for cell in stored[n]], dtype=float) for n in names
-        }
+        facts = {name: pd.DataFrame(column(stored, name)) for name in names}
         repeats = facts["same_prompt_as"] != np.arange(len(RETRIEVALS))
         table = pd.DataFrame(
             {
@@ -101,7 +142,9 @@ def _percentages(shares: pd.DataFrame) -> list[str | None]:
     return [None if np.isnan(share) else f"{share:.0%}" for share in shares.mean()]
 
 
-def training_curve(results: Results, metric: str) -> Chart:
+def training_curve(results: Results, metric: str) -> Chart | None:
+    if not any(s.method == "ppo" for s in _settings(results)):
+        return None
     label = results.metrics[metric].label
     return charts.curves(
         results,
@@ -117,10 +160,13 @@ def training_curve(results: Results, metric: str) -> Chart:
     )
 
 
-def evaluation_curve(results: Results, metric: str) -> Chart:
+def evaluation_curve(results: Results, metric: str, with_oracle: bool = True) -> Chart | None:
     label = results.metrics[metric].label
-    learners = [s for s in _settings(results) if s.method == "ppo"] or _settings(results)
+    learners = [s for s in _settings(results) if s.method == "ppo"]
+    if not learners:
+        return None
     count = min(learners[0].curve_episodes, learners[0].eval_episodes)
+    ceiling = {"oracle": lambda run: run.items[f"oracle_{metric}"].head(count).mean()}
     return charts.curves(
         results,
         f"avg_{metric}",
@@ -129,7 +175,7 @@ def evaluation_curve(results: Results, metric: str) -> Chart:
         "lines are the other arms on the same questions.",
         x_title="Training step",
         level=lambda run: run.items[metric].head(count).mean(),
-        references={"oracle": lambda run: run.items[f"oracle_{metric}"].head(count).mean()},
+        references=ceiling if with_oracle else None,
         name=f"eval_{metric}",
     )
 
@@ -137,10 +183,14 @@ def evaluation_curve(results: Results, metric: str) -> Chart:
 def choices(results: Results) -> Iterator[Chart]:
     """How often each arm took each value of each setting."""
     options = {"top_k": TOP_KS, "temperature": TEMPERATURES, "rerank_on": (False, True)}
+    if any(s.multi_query for s in _settings(results)):
+        options["multi_query"] = (False, True)
     for index, groups in enumerate(results.by_point()):
         figure = new_figure(list(options), "Share of held-out questions", [""] * len(options))
         for group in (group for group in groups if group.done):
-            taken = [pd.DataFrame([ACTIONS[n] for n in run.items["action"]]) for run in group.done]
+            taken = [
+                pd.DataFrame([ALL_ACTIONS[n] for n in run.items["action"]]) for run in group.done
+            ]
             for panel, (name, values) in enumerate(options.items()):
                 shares = [{_word(v): (t[name] == v).mean() for v in values} for t in taken]
                 charts.add_bars(
@@ -164,7 +214,7 @@ def oracle(results: Results) -> dict[str, dict[str, object]]:
     seen = []
     for group in (group for group in results.groups if group.done):
         items = group.done[0].items
-        scores = {name: items[f"oracle_{name}"].mean() for name in results.lab.metrics}
+        scores = {name: items[f"oracle_{name}"].mean() for name in SCORES}
         if scores not in seen:
             seen.append(scores)
             rows[f"oracle for {group.label}"] = {**group.point, **scores}
@@ -184,7 +234,7 @@ def generalisation(results: Results) -> Table | None:
                 "Arm": group.label,
                 "Training reward": mean_and_spread(trained.mean(), trained.std()),
                 "Held-out reward": mean_and_spread(held_out.mean(), held_out.std()),
-                "Commonest action": str(ACTIONS[taken.idxmax()]),
+                "Commonest action": str(ALL_ACTIONS[taken.idxmax()]),
                 "Its share": f"{taken.max():.0%}",
             }
         )
@@ -207,13 +257,25 @@ def examples(results: Results) -> Table | None:
     table = pd.DataFrame(
         {
             "Question": items["question"],
-            "Action taken": [str(ACTIONS[action]) for action in items["action"]],
+            "Action taken": [str(ALL_ACTIONS[action]) for action in items["action"]],
             "Answer": items["answer"],
             "Gold answer": items["gold"],
         }
     )
     caption = f"The first {len(table)} held-out questions under {group.label}, seed {run.seed}."
     return Table(table, caption)
+
+
+def limits(results: Results) -> list[str]:
+    """Those of every study of the lab."""
+    real = any(s.dataset != BUILTIN for s in _settings(results))
+    return [
+        "A pooled corpus is far easier than all of Wikipedia, and gets harder as the sample grows. "
+        "These are not leaderboard scores.",
+        "Latency comes from a cost model, whose defaults are for one CPU thread. Other hardware "
+        "makes reranking cheaper or dearer, and can change the best action.",
+        *["Flan-T5's training mix includes HotpotQA, so it may have seen its train split."] * real,
+    ]
 
 
 def published() -> Table:

@@ -3,18 +3,33 @@
 from typing import Any
 
 from labkit import hub
-from labkit.labs.rv_filter.settings import BUILTIN, HUB, Settings, reads, shrink
+from labkit.labs.rv_filter.settings import (
+    BUILTIN,
+    HUB,
+    Settings,
+    evaluation_reads,
+    fixed_in_checkpoint,
+    reads,
+    shrink,
+    steps,
+)
 from labkit.runs import Metric, Run, StoredRun
 
 __all__ = [
+    "CURVES",
+    "LENGTH",
     "METRICS",
     "Settings",
     "check",
+    "evaluate",
+    "evaluation_reads",
     "fetch",
     "fills_gpu",
+    "fixed_in_checkpoint",
     "load_policy",
     "reads",
     "shrink",
+    "steps",
     "train",
 ]
 
@@ -33,6 +48,11 @@ METRICS = {
         digits=1,
     ),
 }
+CURVES = {
+    "eval_log": {"success": "Validation success"},
+    "train_log": {"reward": "Training reward", "kept_ratio": "Kept ratio", "entropy": "Entropy"},
+}
+LENGTH = ("total_training_steps",)
 
 
 def check(settings: Settings) -> list[str]:
@@ -68,6 +88,12 @@ def train(run: Run) -> dict[str, float | None]:
     from labkit.labs.rv_filter.training import Trainer
 
     return Trainer(run).train()
+
+
+def evaluate(run: Run, source: StoredRun) -> dict[str, float | None]:
+    from labkit.labs.rv_filter.training import Trainer
+
+    return Trainer(run).evaluate(source)
 
 
 def load_policy(run: StoredRun) -> Any:

@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from labkit import learning
 from labkit.labs.rv_filter.settings import Aggregation
 
 _DUAL_CLIP = 3.0
@@ -23,13 +25,11 @@ def gae(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
     """Whitened advantages, and returns. Untrained positions are skipped."""
-    advantages = torch.zeros_like(rewards)
-    next_value = running = torch.zeros_like(rewards[:, 0])
-    for column in reversed(range(rewards.shape[1])):
-        error = rewards[:, column] + gamma * next_value - values[:, column]
-        running = torch.where(mask[:, column], error + gamma * lam * running, running)
-        next_value = torch.where(mask[:, column], values[:, column], next_value)
-        advantages[:, column] = running
+    order = (~mask).argsort(dim=1, stable=True)  # trained tokens first, and zeros after them
+    paid, expected = ((table * mask).gather(1, order).T for table in (rewards, values))
+    expected = functional.pad(expected, (0, 0, 0, 1))
+    packed = learning.advantages(paid, expected, torch.full_like(paid, gamma), lam)
+    advantages = torch.empty_like(rewards).scatter(1, order, packed.T)
     trained = advantages[mask]
     whitened = (advantages - trained.mean()) / (trained.var() + 1e-8).sqrt()
     return whitened * mask, (advantages + values) * mask
@@ -49,10 +49,9 @@ def policy_loss(
 ) -> tuple[Tensor, Tensor]:
     """The dual-clipped loss, and where the ratio's clip bites."""
     ratio = (log_probs - old_log_probs).clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
-    loss = torch.maximum(plain, clipped)
+    loss = learning.clipped_loss(ratio, advantages, low, high)
     capped = torch.where(advantages < 0, torch.minimum(loss, -_DUAL_CLIP * advantages), loss)
-    return capped, clipped > plain
+    return capped, loss > ratio * -advantages
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

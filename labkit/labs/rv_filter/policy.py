@@ -36,7 +36,7 @@ def restore_policy(run: StoredRun) -> Policy:
     weights = run.checkpoint()["actor"]["weights"]
     on_gpu = torch.cuda.is_available() and settings.device != "cpu" and not settings.is_tiny
     with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's generator
-        networks = Networks(settings, run.seed, "cuda" if on_gpu else "cpu", fast=False)
+        networks = Networks(settings, run.first_seed, "cuda" if on_gpu else "cpu", fast=False)
     networks.actor.load_state_dict(weights)
     tokenizer = compact_dialogue(settings).vocabulary if settings.is_tiny else _tokenizer(settings)
     return Policy(networks.model.eval(), tokenizer)

@@ -7,6 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from labkit.labs.rv_filter.settings import BUILTIN, GRID_TASKS, Settings
+from labkit.labs.rv_filter.tasks import data_source
 from labkit.reports import charts
 from labkit.reports.blocks import Alert, Block, Code, Table, Text
 from labkit.reports.canvas import GREY, add, new_figure, rounded
@@ -47,8 +48,7 @@ def stand_ins(results: Results) -> Iterator[Alert]:
             "from random weights and reads one token for each fact. It is no language model."
         )
     for s in {s.task: s for s in settings}.values():
-        data = {"countdown": s.countdown_data, "metamathqa": s.math_data, "webshop": s.webshop_data}
-        if data.get(s.task) == BUILTIN:
+        if data_source(s) == BUILTIN:
             yield Alert(f"Stand-in data: these {s.task} problems are generated, not the real set.")
 
 

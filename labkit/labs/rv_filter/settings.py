@@ -121,6 +121,12 @@ class FilterRuleSettings(SettingsGroup):
     rollout_filter_score: filtering.Score = setting(
         "std", "Of a group's rewards, reply lengths or entropies."
     )
+    score_function: str | None = setting(
+        None,
+        "FILE.py:NAME, your own function from a group to its score, in place of that.",
+        legacy=None,
+        function=True,
+    )
     rollout_filter_order: filtering.Order = setting("largest", "Which scores are kept first.")
     rollout_filter_mode: filtering.Mode = setting("softmax", "How top_p weighs the scores.")
     rollout_filter_epsilon: float = setting(0.01, "Taken off linear top_p's target.", ge=0)
@@ -255,6 +261,7 @@ def reads(s: Settings) -> set[str]:
     idle_unless = [
         (not keeps_all, FilterRuleSettings.model_fields),
         (top_p, ["rollout_filter_mode"]),
+        (not s.score_function, ["rollout_filter_score"]),
         (top_p and s.rollout_filter_mode == "linear", ["rollout_filter_epsilon"]),
         (not s.is_tiny, PretrainedSettings.model_fields),
         (s.lora_rank > 0, ["lora_alpha"]),
@@ -269,6 +276,23 @@ def reads(s: Settings) -> set[str]:
     ]
     idle = {name for used, names in idle_unless if not used for name in names}
     return Settings.model_fields.keys() - idle
+
+
+def steps(s: Settings) -> int:
+    return s.total_training_steps
+
+
+def evaluation_reads(s: Settings) -> set[str]:
+    """A tiny model's vocabulary is its task's, so only a pretrained one can meet another task."""
+    names = {*TaskSettings.model_fields, "val_problems", "val_temperature", "rollout_batch_size"}
+    names |= {"max_reply_tokens", "max_model_len"}
+    return (names & reads(s)) - ({"task"} if s.is_tiny else set())
+
+
+def fixed_in_checkpoint(s: Settings) -> set[str]:
+    network = {"model", "lora_rank", "load_in_4bit", "algorithm"}
+    problems = {"task", "val_problems", "countdown_data", "math_data", "webshop_data"}
+    return network | problems
 
 
 def shrink(settings: Settings) -> Settings:

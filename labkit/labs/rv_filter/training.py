@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from labkit import filtering, hub
+from labkit.errors import InputError
 from labkit.labs.rv_filter.collapse import CollapseWatch
 from labkit.labs.rv_filter.episode import Episode
 from labkit.labs.rv_filter.learner import Learner
@@ -19,7 +20,7 @@ from labkit.labs.rv_filter.rollout import Player
 from labkit.labs.rv_filter.settings import HUB, Settings
 from labkit.labs.rv_filter.stopping import stop_reason
 from labkit.labs.rv_filter.tasks import DATA, data_files, data_source, load_task
-from labkit.runs import Run
+from labkit.runs import Run, StoredRun, load_function
 
 # Every draw follows from the seed, its purpose and the step, so arms that differ meet the same
 # problems, and a resume needs no generator's state.
@@ -46,7 +47,7 @@ class Trainer:
         device = "cpu" if s.is_tiny else run.device
         self._clock = time.process_time if device == "cpu" else time.perf_counter
         self._task = load_task(s)
-        self._networks = Networks(s, run.seed, device)
+        self._networks = Networks(s, run.stored().first_seed, device)
         self._dialogue = make_dialogue(s, self._task, self._networks)
         self._player = Player(self._task.start, self._dialogue, s)
         self._learner = Learner(self._networks, s)
@@ -65,6 +66,8 @@ class Trainer:
             run.checkpoint(0, s.total_training_steps)
             if s.val_before_train:
                 self._validate(0)
+        elif s.origin and step == s.origin[1] and self._stop_reason():
+            run.warn(f"Its parent had stopped, as {self._stop_reason()}. Set early_stopping false.")
         while step < s.total_training_steps and not self._stop_reason():
             step += 1
             updated = self._step(step)
@@ -74,6 +77,18 @@ class Trainer:
             total = step if self._stop_reason() else s.total_training_steps
             run.checkpoint(step, total, score=success)
         return self._finish(step)
+
+    def evaluate(self, source: StoredRun) -> dict[str, float | None]:
+        run, s, before = self._run, self._settings, source.settings
+        if s.task == before.task and s.val_problems > before.val_problems:
+            run.warn(
+                f"Only {2 * before.val_problems} problems were held out of training, so the run "
+                "may have trained on some of these."
+            )
+        self._record_sources()
+        self._networks.actor.load_state_dict(source.checkpoint()["actor"]["weights"])
+        success = self._validate(source.pinned_step or 0)
+        return {"success": success, "blind_success": self._save_tables()}
 
     def _step(self, step: int) -> bool:
         """Returns whether any group was kept."""
@@ -126,7 +141,7 @@ class Trainer:
             s.rollout_filter_value,
             strategy=s.rollout_filter_strategy,
             mode=s.rollout_filter_mode,
-            score=s.rollout_filter_score,
+            score=load_function(s.score_function) if s.score_function else s.rollout_filter_score,
             order=s.rollout_filter_order,
             include_zero=s.rollout_filter_include_zero,
             epsilon=s.rollout_filter_epsilon,
@@ -178,15 +193,6 @@ class Trainer:
     def _finish(self, step: int) -> dict[str, float | None]:
         run, history = self._run, self._history
         peak_step = max(history.successes, key=history.successes.__getitem__)
-        peak = self._networks.actor if peak_step else self._networks.reference
-        if peak_step:
-            peak.load_state_dict(run.stored().checkpoint("best")["actor"]["weights"])
-        fresh = self._held_out(peak, self._task.problems.fresh, _FRESH)
-        blind = self._task.blind()
-        items = {"item": range(len(blind)), "success": history.last_wins, "blind_success": blind}
-        items |= {"initial_success": history.first_wins} if history.first_wins else {}
-        run.save_table("items", pd.DataFrame(items) * 1)
-        run.save_table("episodes", pd.DataFrame(history.shown_turns))
         run.describe(
             peak_step=peak_step, stop_reason=self._stop_reason() or "reached the last step"
         )
@@ -194,12 +200,31 @@ class Trainer:
             "success": history.successes[step],
             "initial_success": history.successes.get(0),
             "peak_success": history.successes[peak_step],
-            "fresh_success": float(np.mean([episode.game.won for episode in fresh])),
-            "blind_success": float(np.mean(blind)),
+            "fresh_success": self._fresh_success(peak_step),
+            "blind_success": self._save_tables(),
             "kept_ratio": float(np.mean(history.kept_ratios)),
             "stop_step": step,
             "train_seconds": history.seconds,
         }
+
+    def _fresh_success(self, peak_step: int) -> float | None:
+        peak = self._networks.actor if peak_step else self._networks.reference
+        if peak_step:
+            try:
+                peak.load_state_dict(self._run.stored().checkpoint(peak_step)["actor"]["weights"])
+            except InputError:  # it was a parent's, which had not kept it
+                return None
+        fresh = self._held_out(peak, self._task.problems.fresh, _FRESH)
+        return float(np.mean([episode.game.won for episode in fresh]))
+
+    def _save_tables(self) -> float:
+        """Returns the blind baseline's success."""
+        history, blind = self._history, self._task.blind()
+        items = {"item": range(len(blind)), "success": history.last_wins, "blind_success": blind}
+        items |= {"initial_success": history.first_wins} if history.first_wins else {}
+        self._run.save_table("items", pd.DataFrame(items) * 1)
+        self._run.save_table("episodes", pd.DataFrame(history.shown_turns))
+        return float(np.mean(blind))
 
     def _record_sources(self) -> None:
         run, s, actor = self._run, self._settings, self._networks.actor

@@ -3,10 +3,35 @@
 from typing import Any
 
 from labkit.envs.stag_hunt.rules import SCRIPTS
-from labkit.labs.stag_hunt.settings import FEEDBACKS, HORIZONS, MET, Settings, needs, reads, shrink
+from labkit.labs.stag_hunt.settings import (
+    FEEDBACKS,
+    HORIZONS,
+    MET,
+    Settings,
+    evaluation_reads,
+    fixed_in_checkpoint,
+    needs,
+    reads,
+    shrink,
+    steps,
+)
 from labkit.runs import Metric, Run, StoredRun
 
-__all__ = ["METRICS", "Settings", "load_policy", "needs", "reads", "shrink", "train"]
+__all__ = [
+    "CURVES",
+    "LENGTH",
+    "METRICS",
+    "Settings",
+    "evaluate",
+    "evaluation_reads",
+    "fixed_in_checkpoint",
+    "load_policy",
+    "needs",
+    "reads",
+    "shrink",
+    "steps",
+    "train",
+]
 
 METRICS = {
     "reward": Metric(
@@ -65,6 +90,14 @@ METRICS = {
     },
     **{f"done_f1_{feedback}": Metric(f"Done F1, {feedback}") for feedback in FEEDBACKS},
 }
+CURVES = {
+    "train_log": {
+        "reward": "Mean return",
+        "value_loss": "Value loss",
+        "model_loss": "World model's loss",
+    }
+}
+LENGTH = ("total_timesteps", "adapt_timesteps", "wm_batches")
 _ALWAYS = ("reward", "value_loss", "subgoal_loss", "plateau_step")
 
 
@@ -76,6 +109,16 @@ def train(run: Run) -> dict[str, float | None]:
     from labkit.labs.stag_hunt.training import train_agent
 
     return dict.fromkeys(_ALWAYS) | train_agent(run)
+
+
+def evaluate(run: Run, source: StoredRun) -> dict[str, float | None]:
+    if run.settings.method == "world_model":
+        from labkit.labs.stag_hunt.model_training import score_model
+
+        return score_model(run, source.policy())
+    from labkit.labs.stag_hunt.training import evaluate_agent
+
+    return evaluate_agent(run, source)
 
 
 def load_policy(run: StoredRun) -> Any:

@@ -14,11 +14,11 @@ from labkit.labs.stag_hunt.agent import ABSENT, Agent, Thought
 from labkit.labs.stag_hunt.arena import SEAT_ORDER, Outcome, View
 from labkit.labs.stag_hunt.kernels import sample_actions
 from labkit.labs.stag_hunt.layers import adam, descend, world_model_adam
+from labkit.labs.stag_hunt.model_loss import model_loss
 from labkit.labs.stag_hunt.networks import ILLEGAL
 from labkit.labs.stag_hunt.rollout import Rollout, play, take
 from labkit.labs.stag_hunt.settings import Settings
 from labkit.world_model.imagination import imagined_step
-from labkit.world_model.loss import k_step_loss
 from labkit.world_model.stag_hunt import as_trajectories
 from labkit.world_model.trajectories import Trajectories, WindowSampler
 
@@ -87,7 +87,7 @@ class Imagination:
     def __init__(self, agent: Agent, settings: Settings) -> None:
         assert agent.world is not None and agent.opponents is not None
         self._agent, self._world, self._opponents = agent, agent.world, agent.opponents
-        self._settings = settings
+        self._settings, self._loss = settings, model_loss(settings)
         self._world_optimizer = world_model_adam(agent.world, settings.wm_learning_rate)
         self._opponent_optimizer = adam(agent.opponents, settings.opponent_learning_rate)
         self._replay: list[Trajectories] = []
@@ -122,7 +122,7 @@ class Imagination:
         sampler, losses = WindowSampler(replay, s.wm_window), []
         for _ in range(s.wm_update_batches if trusted else s.wm_warmup_batches):
             windows = sampler.sample(s.wm_batch_size, rng)
-            terms = k_step_loss(self._world, windows, s.wm_k, s.wm_discount)
+            terms = self._loss(self._world, windows)
             losses.append(torch.stack(list(terms.values())).sum())
             descend(self._world_optimizer, losses[-1])
         return {"model_loss": torch.stack(losses).mean().item()} if losses else {}

@@ -42,14 +42,3 @@ def _sample(
                 if left < 0:
                     break
         log_probs[row] = logits[row, actions[row]] - highest - np.log(total)
-
-
-def advantages(
-    rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: float, gae_lambda: float
-) -> np.ndarray:
-    """Generalised advantage estimates. `values` has one more step than the others."""
-    going_on = np.float32(gamma) * ~dones
-    estimates = rewards + going_on * values[1:] - values[:-1]
-    for step in reversed(range(len(rewards) - 1)):
-        estimates[step] += np.float32(gae_lambda) * going_on[step] * estimates[step + 1]
-    return estimates

@@ -13,6 +13,7 @@ from labkit.labs.stag_hunt.ppo import Ppo
 from labkit.labs.stag_hunt.rollout import play
 from labkit.labs.stag_hunt.settings import Settings
 from labkit.labs.stag_hunt.subgoals import SubgoalTrainer
+from labkit.learning import linear_decay
 
 
 class Learner:
@@ -65,7 +66,7 @@ class Learner:
             rollouts += [] if imagined is None else [imagined]
             log |= model_log
         if s.adapts and s.adapt_anneal:
-            self._optimizer.param_groups[0]["lr"] = s.stage.learning_rate * (1 - progress)
+            self._optimizer.param_groups[0]["lr"] = s.stage.learning_rate * linear_decay(progress)
         epochs = s.epochs_at(self._carried["moves"] * s.stage.n_envs)
         log |= self._ppo.update(self._optimizer, rollouts, epochs, self.rng)
         if self._subgoals:

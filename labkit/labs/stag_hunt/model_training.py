@@ -1,7 +1,5 @@
 """A run that trains a world model alone, on games among scripted players."""
 
-import math
-
 import numpy as np
 import pandas as pd
 import torch
@@ -12,11 +10,12 @@ from labkit.envs.stag_hunt.rules import PLAYERS, SCRIPTS, Rules
 from labkit.envs.stag_hunt.scripts import scripted_moves
 from labkit.labs.stag_hunt.clock import Clock
 from labkit.labs.stag_hunt.layers import descend, world_model_adam
+from labkit.labs.stag_hunt.model_loss import model_loss
 from labkit.labs.stag_hunt.settings import FEEDBACKS, HORIZONS, Settings
 from labkit.labs.stag_hunt.streams import stream
+from labkit.learning import cosine_decay
 from labkit.runs import Run
 from labkit.world_model.evaluation import Evaluation, evaluate_by_horizon
-from labkit.world_model.loss import k_step_loss
 from labkit.world_model.stag_hunt import StagHuntModel, as_trajectories
 from labkit.world_model.trajectories import Trajectories, WindowSampler
 
@@ -36,26 +35,25 @@ def train_model(run: Run) -> dict[str, float | None]:
     optimizer = world_model_adam(model, s.wm_learning_rate)
     games = scripted_games(s.rules, s.wm_episodes, stream(run.seed, "training games"))
     sampler = WindowSampler(games, s.wm_window)
-    clock = Clock()
+    clock, loss_of = Clock(), model_loss(s)
     step = run.resume(model=model, optimizer=optimizer, rng=rng, clock=clock)
     while step < s.wm_batches:
-        decay = (1 + math.cos(math.pi * step / s.wm_batches)) / 2
-        optimizer.param_groups[0]["lr"] = s.wm_learning_rate * decay
+        optimizer.param_groups[0]["lr"] = s.wm_learning_rate * cosine_decay(step / s.wm_batches)
         with clock.running():
-            terms = k_step_loss(model, sampler.sample(s.wm_batch_size, rng), s.wm_k, s.wm_discount)
+            terms = loss_of(model, sampler.sample(s.wm_batch_size, rng))
             loss = torch.stack(list(terms.values())).sum()
             descend(optimizer, loss)
         if not loss.isfinite():
             raise FloatingPointError("the world model diverged. Lower wm_learning_rate.")
         step += 1
         parts = {f"{name}_loss": term.item() for name, term in terms.items()}
-        run.log(step, model_loss=loss.item(), **parts, cpu_seconds=clock.seconds)
+        run.log(step, **{"model_loss": loss.item()} | parts, cpu_seconds=clock.seconds)
         run.checkpoint(step, s.wm_batches)
     run.describe(transitions=int(games.valid.sum()))
-    return {"train_seconds": clock.seconds} | _evaluate(run, model)
+    return {"train_seconds": clock.seconds} | score_model(run, model)
 
 
-def _evaluate(run: Run, model: StagHuntModel) -> dict[str, float | None]:
+def score_model(run: Run, model: StagHuntModel) -> dict[str, float | None]:
     s: Settings = run.settings
     held_out = scripted_games(s.rules, s.eval_episodes, stream(run.seed, "held-out games"))
     found = {name: evaluate_by_horizon(model, held_out, hard=name == "hard") for name in FEEDBACKS}

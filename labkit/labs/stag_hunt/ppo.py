@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.labs.stag_hunt.kernels import advantages
 from labkit.labs.stag_hunt.layers import descend
 from labkit.labs.stag_hunt.networks import ILLEGAL, ActorCritic
 from labkit.labs.stag_hunt.rollout import Rollout
 from labkit.labs.stag_hunt.settings import Settings
+from labkit.learning import advantages, clipped_loss
 
 
 class Samples(NamedTuple):
@@ -63,7 +63,7 @@ class Ppo:
         log_probs = logits.mT.where(batch.masks.mT.contiguous(), ILLEGAL).log_softmax(1)
         ratio = (log_probs.gather(1, batch.actions[:, None])[:, 0] - batch.log_probs).exp()
         clip = self._settings.clip_range
-        policy_loss = torch.maximum(ratio * -gains, ratio.clamp(1 - clip, 1 + clip) * -gains)
+        policy_loss = clipped_loss(ratio, gains, clip, clip)
         entropy = -(log_probs.softmax(1) * log_probs).sum(1)
         return torch.stack([policy_loss, 0.5 * (values - batch.returns).square(), entropy])
 
@@ -71,9 +71,8 @@ class Ppo:
         """All steps as flat rows, and each learner's live ones."""
         parts, rows, offset = [], [], 0
         for r in rollouts:
-            gains = advantages(
-                r.rewards, r.values, r.dones, self._stage.gamma, self._stage.gae_lambda
-            )
+            discounts = np.float32(self._stage.gamma) * ~r.dones
+            gains = advantages(r.rewards, r.values, discounts, self._stage.gae_lambda)
             seen = (r.observations[:-1], r.goals[:-1], r.masks[:-1])
             fields = (*seen, r.actions[..., 0], r.log_probs, gains, gains + r.values[:-1])
             parts.append([torch.from_numpy(field).flatten(0, 2) for field in fields])

@@ -95,6 +95,12 @@ class ModelSettings(SettingsGroup):
     wm_k: int = setting(5, "Steps that the world model runs on its own predictions.", ge=1, le=64)
     wm_window: int = setting(5, "Steps in a training window; at least wm_k.", ge=1, le=64)
     wm_discount: float = setting(0.9, "Weight of each further step in its loss.", ge=0, le=1)
+    wm_loss_function: str | None = setting(
+        None,
+        "FILE.py:NAME, your own loss of (model, windows, k, discount) in place of the K-step one.",
+        legacy=None,
+        function=True,
+    )
     wm_batch_size: int = setting(128, "Windows in a batch.", ge=1)
     wm_learning_rate: float = setting(0.01, "The world model's step size.", gt=0, le=1)
 
@@ -217,7 +223,25 @@ def reads(settings: Settings) -> set[str]:
 
 
 def needs(settings: Settings, seed: int) -> dict[str, tuple[Settings, int]]:
-    return {"self_play": (settings.replace(opponents="self"), seed)} if settings.adapts else {}
+    if not settings.adapts or settings.continue_from:
+        return {}
+    return {"self_play": (settings.replace(opponents="self"), seed)}
+
+
+def steps(settings: Settings) -> int:
+    if settings.method == "world_model":
+        return settings.wm_batches
+    return -(-settings.stage.timesteps // settings.steps_per_update) * settings.steps_per_update
+
+
+def evaluation_reads(settings: Settings) -> set[str]:
+    return {"eval_episodes", *["opponents"] * (settings.method == "ppo")}
+
+
+def fixed_in_checkpoint(settings: Settings) -> set[str]:
+    agent = {"agent", "opponents", "shared_network", "hidden_units", "subgoal_dim"}
+    imagination = {"real_ratio", "replay_from", "n_steps"} if settings.agent == "goal_wm" else set()
+    return {"method", "preset", "n_envs", "adapt_n_envs"} | agent | imagination
 
 
 def shrink(settings: Settings) -> Settings:

@@ -1,0 +1,140 @@
+"""How long the runs that are left will take, and how much disk."""
+
+import collections
+import contextlib
+import dataclasses
+import queue
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from labkit.errors import InputError
+from labkit.runs.checkpoints import Checkpoints
+from labkit.runs.machine import prepare_machine
+from labkit.runs.stored import StoredRun
+from labkit.studies.jobs import Job
+from labkit.studies.lookup import stored_records
+from labkit.studies.process import Events, Worker
+
+_MEASURED_SECONDS = 3.0
+_MOST_SIMILAR = 5
+
+
+class Estimate(NamedTuple):
+    """Of a whole run."""
+
+    seconds: float
+    bytes: float
+
+
+def from_similar(jobs: Sequence[Job]) -> dict[Job, Estimate]:
+    """A finished run is similar if it differs at most in its seed, its length, `variant`, and
+    settings that hold fractions, such as rates and weights. Any other could change the work."""
+    finished: dict[tuple[Path, str], list[StoredRun]] = collections.defaultdict(list)
+    for out, lab in {(job.out, job.spec.lab) for job in jobs}:
+        for folder, record in stored_records(out).items():
+            if record["lab"] == lab.name and record["state"] == "done":
+                with contextlib.suppress(ValidationError):  # a user's lab may have changed since
+                    run = StoredRun(folder, lab)
+                    finished[out, " ".join([lab.name, *run.read_settings()])].append(run)
+    by_kind: dict[tuple[Path, str], Estimate | None] = {}
+    for job in jobs if finished else ():
+        if (kind := _kind(job)) not in by_kind:
+            ours = job.stored()
+            alike = finished.get((job.out, " ".join([ours.lab.name, *ours.read_settings()])), [])
+            by_kind[kind] = _scaled(ours, alike)
+    return {job: found for job in jobs if (found := by_kind.get(_kind(job)))} if finished else {}
+
+
+def measured(jobs: Sequence[Job]) -> dict[Job, Estimate]:
+    """From a few real steps of each kind of run whose prerequisites exist. None of it is kept."""
+    by_kind: dict[tuple[Path, str], Estimate | None] = {}
+    for job in jobs:
+        ready = all(run.state == "done" for run in job.stored().needs.values())
+        if ready and _kind(job) not in by_kind:
+            prepare_machine(job.spec)
+            with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
+                by_kind[_kind(job)] = _try_out(job, Path(scratch))
+    return {job: found for job in jobs if (found := by_kind.get(_kind(job)))}
+
+
+def left_of(job: Job, whole: Estimate) -> Estimate:
+    record = job.stored().record
+    share = 1 - record["step"] / record["total"] if record.get("total") else 1
+    return Estimate(whole.seconds * share, max(whole.bytes - _size(job.folder), 0))
+
+
+def _kind(job: Job) -> tuple[Path, str]:
+    return job.out, job.spec.lab.name + job.spec.settings.model_dump_json()
+
+
+def _scaled(ours: StoredRun, finished: Sequence[StoredRun]) -> Estimate | None:
+    lab, wanted, values = ours.lab, ours.read_settings(), ours.settings.model_dump(mode="json")
+
+    def is_idle(name: str, theirs: Mapping[str, Any]) -> bool:
+        fractions = all(isinstance(side, float) for side in (values[name], theirs[name]))
+        return fractions or name in ("variant", "continue_from", *lab.length_settings)
+
+    ranked = []
+    for run in finished:
+        theirs = run.read_settings()
+        differing = [name for name in wanted if wanted[name] != theirs[name]]
+        if all(is_idle(name, theirs) for name in differing):
+            ranked.append((len(differing), run))
+    ranked = [pair for pair in ranked if pair[0] == min(count for count, _ in ranked)]
+    estimates = []
+    for _, run in ranked[-_MOST_SIMILAR:]:
+        factor = _own_steps(ours) / _own_steps(run)
+        kept = _size(run.path / "checkpoints")
+        estimates.append((run.record["seconds"] * factor, kept + (_size(run.path) - kept) * factor))
+    return Estimate(*map(statistics.median, zip(*estimates, strict=True))) if estimates else None
+
+
+def _own_steps(run: StoredRun) -> int:
+    steps, origin = run.lab.steps(run.settings), run.settings.origin
+    return max(steps - (origin[1] if origin else 0), 1) if steps else 1
+
+
+def _try_out(job: Job, scratch: Path) -> Estimate | None:
+    quiet = job.spec.settings.model_copy(update={"wandb_project": None})
+    trial = Job(dataclasses.replace(job.spec, settings=quiet), scratch, job.labels)
+    used = [needed.folder(job.out) for _, needed in job.spec.prerequisites()]
+    for folder in filter(None, {*used, job.spec.origin_folder(job.out)}):
+        if folder.is_dir():
+            shutil.copytree(folder, scratch / folder.relative_to(job.out))
+    events: Events = queue.SimpleQueue()
+    reports: list[tuple[float, int]] = []
+    with contextlib.closing(Worker(quiet.threads, None, events)) as worker:
+        worker.start(trial.order(cores=1))
+        while "state" not in (message := events.get()[1]):
+            reports.append((time.monotonic(), message["step"]))
+            # The first steps are slow, with compiling and caches, so the pace is the later half's.
+            if len(reports) > 2 and reports[-1][0] - reports[0][0] > _MEASURED_SECONDS:
+                worker.stop()
+    run = trial.stored()
+    if run.state == "done":
+        return Estimate(run.record["seconds"], _size(trial.folder))
+    if run.state != "paused":
+        raise InputError(f"--measure: {job.title} failed: {run.error or message.get('error')}")
+    (began, first), (ended, last) = reports[(len(reports) - 1) // 2], reports[-1]
+    if last <= first:
+        return None
+    step, total = run.record["step"], run.record["total"]
+    checkpoint = max(
+        (sum(map(_size, c.files)) for c in Checkpoints(run.path).newest_first()), default=0
+    )
+    logs = _size(run.path) - _size(run.path / "checkpoints")
+    return Estimate(
+        run.record["seconds"] + (ended - began) / (last - first) * (total - step),
+        checkpoint * quiet.keep_checkpoints + logs * total / step,
+    )
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -1,0 +1,58 @@
+"""The command's tables, as plain text. Its imports are late, so that --help is quick."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+
+def print_runs(entries: Sequence[dict[str, Any]], as_json: bool, remark: str = "") -> None:
+    if as_json:
+        print(json.dumps({"runs": entries}))
+        return
+    from labkit.reports.text import counted, label_text
+
+    rows = [
+        [
+            run["id"],
+            " ".join(filter(None, [run["study"] or run["lab"], run["name"]])),
+            label_text(run["arm"] or f"({run['prerequisite'] or 'unlabelled'})", run["point"]),
+            run["seed"],
+            run["state"] + ", stale" * run["stale"],
+            f"{run['step']:,}/{run['total']:,}" if run["total"] else "",
+            (run["error"] or "").partition("\n")[0] or _estimate(run),
+        ]
+        for run in entries
+    ]
+    if rows:
+        print_columns([["run", "study", "arm", "seed", "state", "progress", ""], *rows])
+    print(f"{counted(len({run['id'] for run in entries}), 'run')}. {remark}".strip())
+    if any(run["stale"] for run in entries):
+        print("Stale runs are still used. To train them afresh, run with --rerun stale.")
+
+
+def print_columns(rows: Iterable[Sequence[object]]) -> None:
+    texts = [[str(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    for row in texts:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_frame(frame: Any) -> None:
+    from labkit.reports.text import MISSING
+
+    print_columns([frame.columns, *frame.fillna(MISSING).itertuples(index=False)])
+
+
+def print_scores(results: Any) -> None:
+    """Mean ± s.d., with a column for each arm."""
+    from labkit.reports.tables import summary_frame
+
+    frame = summary_frame(results, list(results.metrics))
+    print_columns([name, *frame.iloc[:, n]] for n, name in enumerate(frame.columns))
+
+
+def _estimate(run: Mapping[str, Any]) -> str:
+    from labkit.reports.text import duration
+
+    seconds = run.get("estimated_seconds")
+    return "" if seconds is None else f"about {duration(seconds)}"
