@@ -192,7 +192,9 @@ class Run:
 
     def write_logs(self) -> dict[str, Any]:
         self._record.lease.check()
-        self._record.fields["logs"] = sorted(self._logs)
+        if self._record.fields["logs"] != sorted(self._logs):
+            # First, so that a resume knows of every log that it may have to cut back.
+            self._record.write(logs=sorted(self._logs))
         return {name: log.write() for name, log in self._logs.items()}
 
     def close(self) -> None:
@@ -268,7 +270,7 @@ class Run:
                 sinks.append(TensorBoard(self._out / "tensorboard" / name, self._resumed_step))
             if project := self.settings.wandb_project:
                 try:
-                    sinks.append(WeightsAndBiases(fields, project, name, self._out))
+                    sinks.append(WeightsAndBiases(fields, project, name))
                 except Exception as error:  # its errors vary by version, and none should end a run
                     self.warn(f"Nothing was sent to Weights & Biases: {error}")
                     self._record.write()

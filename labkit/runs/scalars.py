@@ -78,7 +78,7 @@ class WeightsAndBiases:
     """One run there across all resumes. It can't take a point back, so each waits for its
     checkpoint."""
 
-    def __init__(self, record: Mapping[str, Any], project: str, name: str, out: Path) -> None:
+    def __init__(self, record: Mapping[str, Any], project: str, name: str) -> None:
         import wandb
 
         self._record = record
@@ -90,8 +90,7 @@ class WeightsAndBiases:
             name=name,
             group=record["labels"].get("study"),
             config={**record["settings"], "seed": record["seed"]},
-            dir=out,
-            settings=wandb.Settings(symlink=False, console="off", silent=True),
+            settings=wandb.Settings(console="off", silent=True),
         )
         for group in ("train", "eval"):
             self._run.define_metric(f"{group}/*", step_metric=f"{group}/step")

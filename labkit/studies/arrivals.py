@@ -20,7 +20,7 @@ from labkit.runs.spec import ID_LENGTH
 from labkit.runs.stored import RECORD, move_aside, read_record, require_known_format
 
 _LEDGER = "arrivals.json"
-_OWN_FOLDERS = ("runs", "reports", "replaced", "tensorboard", "wandb")
+_OWN_FOLDERS = ("runs", "reports", "replaced", "tensorboard")
 _RUN_FILE = re.compile(rf"((?:.*/)?)([0-9a-f]{{{ID_LENGTH}}})/(.+)")
 _DRIVE_PART = re.compile(r"-\d{3}$")  # Drive cuts a large download into name-001.zip and so on
 

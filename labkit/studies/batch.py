@@ -1,9 +1,10 @@
 """What a batch's targets stand for: each one's plan, and the notebook that reports on it."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from labkit.errors import InputError, suggestion
+from labkit.errors import InputError, InputWarning, suggestion
 from labkit.labs import lab_names
 from labkit.studies import catalog, origins
 from labkit.studies.cells import file_params
@@ -20,18 +21,19 @@ def find_targets(names: Sequence[str], *options: Params) -> list[tuple[Plan, Tar
     if not names and any(key in o.settings("quick") for o in options for key in origins.KEYS):
         return [planned(Request.of(*options))]
     studies = catalog.study_names()
-    expanded = []
+    found: dict[str, tuple[Plan, Target]] = {}
     for name in names or [study for study in studies if study.endswith("/main")]:
         if name == "all" or name.rstrip("/") in lab_names():
-            expanded += [
-                s for s in studies if name == "all" or s.startswith(name.rstrip("/") + "/")
+            members = [
+                s for s in studies if name in ("all", s.partition("/")[0], s[: s.index("/") + 1])
             ]
+            found |= dict(_those_that_fit(members, options))
         elif "/" not in name and "." not in name and not Path(name).is_file():
             hint = suggestion(name, ["all", *lab_names(), *studies], "See `labkit list`.")
             raise InputError(f"There is no study, lab or file '{name}'. {hint}")
         else:
-            expanded.append(name)
-    return [_target(name, options) for name in dict.fromkeys(expanded)]
+            found[name] = _target(name, options)
+    return list(found.values())
 
 
 def planned(request: Request, notebook: Path | None = None) -> tuple[Plan, Target]:
@@ -47,6 +49,20 @@ def planned(request: Request, notebook: Path | None = None) -> tuple[Plan, Targe
     }
     retitle = notebook is None and request.lab.source is not None
     return plan, Target(plan.results, path, dict(sorted(parameters.items())), retitle)
+
+
+def _those_that_fit(
+    studies: Sequence[str], options: Sequence[Params]
+) -> Iterator[tuple[str, tuple[Plan, Target]]]:
+    """Options that suit a lab's main study may make no sense for an ablation, such as a reader for
+    the study of readers. A lab gains studies over time, and the same command must go on working."""
+    for study in studies:
+        try:
+            yield study, _target(study, options)
+        except InputError as error:
+            if study.endswith("/main"):
+                raise
+            warnings.warn(f"{study} is left out: {error}", InputWarning, stacklevel=1)
 
 
 def _target(name: str, options: Sequence[Params]) -> tuple[Plan, Target]:

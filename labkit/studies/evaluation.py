@@ -50,8 +50,8 @@ def plan_evaluation(reference: str, options: Params) -> Plan:
         step = (spec.settings.origin or ("", 0))[1]
         if StoredRun.of(spec, out).state != "done" and (step or source.state != "done"):
             require_checkpoint(source.path, step)
-    asked = named.runs[0].pinned_step
-    arm = f"{named.label}{f'@{asked}' if asked else ''} with {point_text(given.values) or 'no change'}"
+    at = f"@{named.runs[0].pinned_step}" * bool(named.runs[0].pinned_step)
+    arm = f"{named.label}{at} with {point_text(given.values) or 'no change'}"
     name, study = options.values.get("name", ""), f"{lab.name}/evaluate"
     info = StudyInfo(
         study=study,

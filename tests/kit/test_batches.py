@@ -156,7 +156,8 @@ def test_a_notebooks_stop_button_checkpoints_and_reports(checkout):
         client.wait_for_ready(120)
         client.execute(
             "from labkit import Study\n"
-            "results = Study('toy/main', seeds=[0], settings={'delay': 0.5, 'steps': 999}).run(jobs=1)",
+            "slow = {'delay': 0.5, 'steps': 999}\n"
+            "results = Study('toy/main', seeds=[0], settings=slow).run(jobs=1)",
             user_expressions={"state": "results.state"},
         )
         wait_until(lambda: any(record["step"] for record in records(checkout).values()))

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import nbformat
 import pytest
 from support import assert_same_numbers, pause_at, run_evaluation, run_study, train
 
@@ -173,9 +174,8 @@ def test_a_lab_that_came_with_the_results_is_not_imported(own_lab):
 
 
 def test_a_notebook_of_ones_own_is_a_target_and_its_figures_can_be_restyled(own_lab):
-    import nbformat
-
-    results = mine(seeds=[0, 1], steps=4)
+    mine(seeds=[0, 1], steps=4)
+    results = Study("mine.py", seeds=[0, 1], settings={"steps": 4}).results()
     assert {"eval_score", "train_loss", "final_scores"} <= results.figures.keys()
     figure = results.figures["train_loss"].update_layout(title_text="Mine")
     labkit.reports.save_figure(figure, "mine.pdf")

@@ -150,8 +150,11 @@ def test_an_enormous_plan_is_refused():
         (["run", "rag", "--time-limit", "soon"], "--time-limit: expected 90s"),
         (["run", "rag", "--out", "file/out"], "is not a folder"),
         (["run", "rag", "--set", "dataset=file"], "file: the file is empty"),
-        (["run", "rag", "--set", "reader=./absent"], "reader: './absent' is not a model's folder"),
-        (["run", "rag", "--set", "reader=nobody/nothing"], "--set reader=/path/to/model"),
+        (
+            ["run", "rag/main", "--set", "reader=./absent"],
+            "reader: './absent' is not a model's folder",
+        ),
+        (["run", "rag/main", "--set", "reader=nobody/nothing"], "--set reader=/path/to/model"),
         (["run", "rag", "--scale", "full"], "--set dataset=/path/to/file"),
         (["settings", "rga"], "There is no lab 'rga'"),
     ],
@@ -163,3 +166,22 @@ def test_the_command_gives_one_message_and_exit_2(tmp_path, arguments, message):
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "results" / "runs").exists()
+
+
+def test_a_lab_leaves_out_the_ablations_that_an_option_makes_no_sense_for(tmp_path):
+    done = labkit("plan", "rag", "--set", "prompt=loose", "--json", cwd=tmp_path)
+    assert "Note: rag/prompts is left out" in done.stderr
+    assert '"rag/main"' in done.stdout and '"study": "rag/prompts", "name"' not in done.stdout
+    labkit("plan", "rag/prompts", "--set", "prompt=loose", cwd=tmp_path, expect=2)
+
+
+def test_a_params_file_may_be_typed_in_any_case(tmp_path):
+    (tmp_path / "mine.TXT").write_text(
+        "Study: rag/main\nSCALE: Full\nSettings: {Sample: 7}\nArms: {A: {}}"
+    )
+    results = Study(params=tmp_path / "mine.TXT").results()
+    assert (results.info.scale, results.info.arms, results.runs[0].settings.sample) == (
+        "full",
+        ["A"],
+        7,
+    )

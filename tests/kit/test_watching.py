@@ -31,7 +31,7 @@ def test_wandb_gets_one_run_across_resumes_with_each_step_once(own_lab, monkeypa
     assert done.record["warnings"] == []
     assert [row["train/step"] for _, row in sent if "train/step" in row] == list(range(1, 11))
     (name,) = {name for name, _ in sent}
-    assert {file.name for file in Path("results/wandb").glob("offline-run-*/*.wandb")} == {
+    assert {file.name for file in Path("wandb").glob("offline-run-*/*.wandb")} == {
         f"run-{name}.wandb"
     }
     assert not [path for path in Path("results").rglob("*") if path.is_symlink()]

@@ -121,7 +121,8 @@ def test_the_reader_itself_warns_of_a_fullwiki_file():
         read_hotpotqa(shared_file("data/hotpotqa/shapes/dev_fullwiki.json"))
 
 
-TABLE = 'Question;Answer;Context\r\n;;\r\nWho?;1990;"Dr. J. Ames ran. He won; she lost.\r\n\r\nIt rained."'
+TABLE = "Question;Answer;Context\r\n;;\r\n"
+TABLE += 'Who?;1990;"Dr. J. Ames ran. He won; she lost.\r\n\r\nIt rained."'
 SENTENCES = [("Dr. J. Ames ran.", "He won; she lost."), ("It rained.",)]
 
 
