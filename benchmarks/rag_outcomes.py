@@ -82,7 +82,8 @@ def training(settings: Settings, out: Path) -> None:
     extrapolated = live.train_log["latency"].sum() * share * STEPS / LIVE_STEPS
     print(f"{STEPS:,} steps on stored outcomes: {stored:.1f} s.")
     print(
-        f"Live, from {LIVE_STEPS} steps: {extrapolated:,.0f} s, {extrapolated / stored:.0f} times as long."
+        f"Live, from {LIVE_STEPS} steps: {extrapolated:,.0f} s, "
+        f"{extrapolated / stored:.0f} times as long."
     )
     greedy = calls["same_answer"].dropna()
     print(f"Live greedy answers that are as stored: {greedy.sum():.0f} of {len(greedy)}.")

@@ -83,7 +83,8 @@ def reading(how: str, path: Path) -> str:
     else:
         load_questions(Settings(dataset=str(path), sample=5000, eval_episodes=1000))
     return (
-        f"{how:14}{path.stat().st_size / 1e6:5.0f} MB file: {time.process_time() - started:5.1f} s, "
+        f"{how:14}{path.stat().st_size / 1e6:5.0f} MB file: "
+        f"{time.process_time() - started:5.1f} s, "
         f"{peak_megabytes() - before:6,.0f} MB ({peak_megabytes():,.0f} MB in all)"
     )
 

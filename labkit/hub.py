@@ -1,6 +1,8 @@
 """Models and data sets from the Hugging Face hub, or from a local copy."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 from labkit.errors import InputError
@@ -38,6 +40,22 @@ def dataset_files(name: str, pattern: str, setting: str) -> list[Path]:
     if not files:
         raise InputError(f"Could not download {pattern} of the dataset '{name}'. {advice}")
     return files
+
+
+@contextlib.contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Without transformers' progress bar, or its false alarm about Flan-T5's untied weights."""
+    from transformers.utils import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def revision(path: Path) -> str | None:

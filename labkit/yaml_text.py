@@ -1,5 +1,7 @@
 """YAML as people mean it: `3e-4` is a number; `15:12`, `no` and `010` are not 912, false and 8."""
 
+import copy
+import functools
 import io
 import re
 from pathlib import Path
@@ -55,6 +57,11 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def parse_value(text: str) -> Any:
     """One typed-in value, such as `3e-4`, `null` or `[1, 2]`. Anything else stays text."""
+    return copy.deepcopy(_parsed_value(text))
+
+
+@functools.lru_cache(maxsize=4096)  # a large grid reads the same few texts at every point
+def _parsed_value(text: str) -> Any:
     try:
         value = parse_yaml(text, "value")
     except InputError:

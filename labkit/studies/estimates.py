@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import queue
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -33,21 +34,34 @@ class Estimate(NamedTuple):
     bytes: float
 
 
+class _Finished:
+    def __init__(self, run: StoredRun) -> None:
+        self.run, self.settings, self.steps = run, run.read_settings(), _own_steps(run)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int]:
+        """Of its checkpoints, and of the rest, which grows with a run's length."""
+        kept = _size(self.run.path / "checkpoints")
+        return kept, _size(self.run.path) - kept
+
+
 def from_similar(jobs: Sequence[Job]) -> dict[Job, Estimate]:
     """A finished run is similar if it differs at most in its seed, its length, `variant`, and
     settings that hold fractions, such as rates and weights. Any other could change the work."""
-    finished: dict[tuple[Path, str], list[StoredRun]] = collections.defaultdict(list)
+    finished: dict[tuple[Path, str], list[_Finished]] = collections.defaultdict(list)
     for out, lab in {(job.out, job.spec.lab) for job in jobs}:
         for folder, record in stored_records(out).items():
             if record["lab"] == lab.name and record["state"] == "done":
                 with contextlib.suppress(ValidationError):  # a user's lab may have changed since
-                    run = StoredRun(folder, lab)
-                    finished[out, " ".join([lab.name, *run.read_settings()])].append(run)
+                    run = _Finished(StoredRun(folder, lab))
+                    finished[out, " ".join([lab.name, *run.settings])].append(run)
     by_kind: dict[tuple[Path, str], Estimate | None] = {}
     for job in jobs if finished else ():
         if (kind := _kind(job)) not in by_kind:
             ours = job.stored()
-            alike = finished.get((job.out, " ".join([ours.lab.name, *ours.read_settings()])), [])
+            alike = finished.get(
+                (job.out, " ".join([ours.lab.name, *ours.lab.reads(ours.settings)])), []
+            )
             by_kind[kind] = _scaled(ours, alike)
     return {job: found for job in jobs if (found := by_kind.get(_kind(job)))} if finished else {}
 
@@ -71,29 +85,24 @@ def left_of(job: Job, whole: Estimate) -> Estimate:
 
 
 def _kind(job: Job) -> tuple[Path, str]:
-    return job.out, job.spec.lab.name + job.spec.settings.model_dump_json()
+    """Jobs that differ in their seed alone."""
+    return job.out, job.spec.lab.name + job.settings_text
 
 
-def _scaled(ours: StoredRun, finished: Sequence[StoredRun]) -> Estimate | None:
-    lab, wanted, values = ours.lab, ours.read_settings(), ours.settings.model_dump(mode="json")
-
-    def is_idle(name: str, theirs: Mapping[str, Any]) -> bool:
-        fractions = all(isinstance(side, float) for side in (values[name], theirs[name]))
-        return fractions or name in ("variant", "continue_from", *lab.length_settings)
-
-    ranked = []
-    for run in finished:
-        theirs = run.read_settings()
-        differing = [name for name in wanted if wanted[name] != theirs[name]]
-        if all(is_idle(name, theirs) for name in differing):
-            ranked.append((len(differing), run))
-    ranked = [pair for pair in ranked if pair[0] == min(count for count, _ in ranked)]
+def _scaled(ours: StoredRun, finished: Sequence[_Finished]) -> Estimate | None:
+    wanted, free = ours.read_settings(), {"variant", "continue_from", *ours.lab.length_settings}
+    by_distance: dict[int, list[_Finished]] = collections.defaultdict(list)
+    for other in finished:
+        differing = [(n, v) for n, v in other.settings.items() if wanted[n] != v]
+        if all(n in free or type(v) is type(wanted[n]) is float for n, v in differing):
+            by_distance[len(differing)].append(other)
+    if not by_distance:
+        return None
     estimates = []
-    for _, run in ranked[-_MOST_SIMILAR:]:
-        factor = _own_steps(ours) / _own_steps(run)
-        kept = _size(run.path / "checkpoints")
-        estimates.append((run.record["seconds"] * factor, kept + (_size(run.path) - kept) * factor))
-    return Estimate(*map(statistics.median, zip(*estimates, strict=True))) if estimates else None
+    for other in by_distance[min(by_distance)][-_MOST_SIMILAR:]:
+        factor, (kept, growing) = _own_steps(ours) / other.steps, other.sizes
+        estimates.append((other.run.record["seconds"] * factor, kept + growing * factor))
+    return Estimate(*map(statistics.median, zip(*estimates, strict=True)))
 
 
 def _own_steps(run: StoredRun) -> int:

@@ -1,6 +1,7 @@
 """Working out what there is to train, and making sure that it can be, before any of it starts."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,11 @@ class Job:
     out: Path
     labels: Mapping[str, Any]  # study, name, and either arm and point or prerequisite
 
-    @property
+    @functools.cached_property
+    def settings_text(self) -> str:
+        return self.spec.settings.model_dump_json()
+
+    @functools.cached_property
     def folder(self) -> Path:
         return self.spec.folder(self.out)
 
@@ -133,6 +138,4 @@ def _is_rerun(run: StoredRun, rerun: str | None) -> bool:
 
 
 def _one_seed_each(jobs: Sequence[Job]) -> Iterable[RunSpec]:
-    return {
-        (job.spec.lab.name, job.spec.settings.model_dump_json()): job.spec for job in jobs
-    }.values()
+    return {(job.spec.lab.name, job.settings_text): job.spec for job in jobs}.values()

@@ -135,6 +135,8 @@ def _point_labels(
 def _require_distinct(
     lab: Lab, arms: Mapping[str, Layer], settings: Mapping[str, Sequence[RunSettings]]
 ) -> None:
+    if len(arms) == 1:
+        return
     first_with: dict[tuple[str, ...], str] = {}
     for name, by_point in settings.items():
         ids = tuple(make_spec(lab, resolved, 0).id for resolved in by_point)

@@ -12,6 +12,7 @@ from labkit.labs.fish import gate, prewarm, schedules
 from labkit.labs.fish.settings import EARLIER_RUN, HOLD_RUN, GateSettings, Settings
 
 _doomed_share = functools.cache(Start.doomed_share)
+_defaults = functools.cache(Settings)
 
 
 def check(s: Settings) -> list[str]:
@@ -65,7 +66,7 @@ def _idle_settings(s: Settings) -> Iterator[str]:
     floors = ["adaptive_boost_from", "adaptive_boost_phase_floors", "adaptive_boost_stage_floor"]
     queue = ["tail_seed_replay_path", "tail_seed_extra_velocities"]
     shaping = ["divergence_reward_coef", "density_penalty_phase_targets"]
-    defaults = Settings()
+    defaults = _defaults()
     for idle, reason, names in (
         (not s.penalty_gate, "penalty_gate is false", thresholds),
         (not s.adaptive_boost, "adaptive_boost is false", floors),

@@ -31,10 +31,12 @@ def _notation(
     """`forms` maps each way to write an entry, with N for a number, to what builds it."""
     usual = next(iter(forms))
 
+    patterns = {re.compile(re.escape(form).replace("N", _NUMBER)): b for form, b in forms.items()}
+
     def entry(item: Any) -> Any:
         text = _as_text(item, usual)
-        for form, build in forms.items():
-            if match := re.fullmatch(re.escape(form).replace("N", _NUMBER), text):
+        for pattern, build in patterns.items():
+            if match := pattern.fullmatch(text):
                 numbers = [float(number) for number in match.groups()]
                 if all(map(math.isfinite, numbers)):
                     return build(*numbers)

@@ -18,7 +18,9 @@ class Embedder:
     def __init__(self, name: str, device: str) -> None:
         from sentence_transformers import SentenceTransformer
 
-        self._model = SentenceTransformer(str(hub.model_folder(name, "embedder")), device=device)
+        folder = hub.model_folder(name, "embedder")
+        with hub.quiet_loading():
+            self._model = SentenceTransformer(str(folder), device=device)
         self._batch_size = 16 if device == "cpu" else 256
         self._turn = threading.Lock()  # a tokenizer serves one thread at a time
 

@@ -10,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+from labkit import hub
 from labkit.labs.rag.actions import TEMPERATURES
 from labkit.labs.rag.decoding import SAMPLED_FROM, decode
 from labkit.labs.rag.settings import PipelineSettings
@@ -40,7 +41,8 @@ class Reader:
         self._device = device
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         # T5 overflows in fp16.
-        model: Any = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+        with hub.quiet_loading():
+            model: Any = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
         self.model = model.to(device).eval()
         if model.config.dense_act_fn == "gelu_new":  # the same function as one fused kernel
             for block in (*model.encoder.block, *model.decoder.block):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import bm25s
 import numpy as np
 
+from labkit import hub
 from labkit.labs.rag.embedding import Embedder
 from labkit.labs.rag.passages import Passage
 from labkit.labs.rag.settings import IndexSettings
@@ -139,7 +140,8 @@ class Reranker:
     def __init__(self, folder: Path, device: str) -> None:
         from sentence_transformers import CrossEncoder
 
-        self._model = CrossEncoder(str(folder), device=device, max_length=_LONGEST_PAIR)
+        with hub.quiet_loading():
+            self._model = CrossEncoder(str(folder), device=device, max_length=_LONGEST_PAIR)
         # Pairs are sorted by length, so on a CPU small batches waste the least on padding.
         self._batch_size = 8 if device == "cpu" else 256
 
