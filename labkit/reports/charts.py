@@ -14,6 +14,8 @@ from labkit.reports.results import Group, Results
 from labkit.reports.text import point_text
 from labkit.runs.stored import StoredRun
 
+__all__ = ["curves", "final_scores", "standard_curves"]
+
 _MOST_POINTS = 200
 _MOST_CURVES = 6
 _REFERENCE_DASHES = ("dot", "dashdot", "longdash")

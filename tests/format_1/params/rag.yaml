@@ -1,0 +1,42 @@
+study: rag/main
+seeds:
+- 0
+- 1
+arms:
+  ppo:
+    method: ppo
+    gamma: 0.99
+    dataset: builtin
+    eval_dataset: null
+    sample: 4
+    eval_episodes: 4
+    data_seed: 0
+    reader: google/flan-t5-small
+    reranker: cross-encoder/ms-marco-MiniLM-L6-v2
+    passages: sentences
+    prompt: strict
+    max_prompt_tokens: 96
+    max_new_tokens: 6
+    answers_per_temperature: 1
+    reward_mode: A
+    cost_per_call: 0.0
+    cost_per_prompt_token: 0.0011
+    cost_per_new_token: 0.043
+    cost_per_reranked_passage: 0.032
+    top_k: 20
+    temperature: 0.7
+    rerank_on: false
+    total_timesteps: 128
+    n_steps: 32
+    batch_size: 32
+    n_epochs: 10
+    learning_rate: 0.0003
+    ent_coef: 0.0
+    eval_freq: 100
+    curve_episodes: 200
+    threads: 1
+    variant: ''
+    device: auto
+    checkpoint_seconds: 30.0
+    keep_checkpoints: 1
+    tensorboard: false

@@ -1,0 +1,72 @@
+study: rv_filter/main
+seeds:
+- 0
+- 1
+arms:
+  filter:
+    task: frozenlake
+    success_rate: 1.0
+    countdown_data: builtin
+    math_data: builtin
+    webshop_data: builtin
+    webshop_instructions: null
+    max_turns: 5
+    max_actions_per_turn: 2
+    max_actions: 10
+    format_penalty: 0.1
+    model: tiny-qwen2-8
+    rollout_batch_size: 512
+    micro_batch_tokens: 4096
+    gradient_checkpointing: null
+    lora_rank: 16
+    lora_alpha: 32.0
+    precision: auto
+    load_in_4bit: false
+    max_reply_tokens: 8
+    max_model_len: 3600
+    rollout_filter_value: 0.9
+    rollout_filter_strategy: top_p
+    rollout_filter_include_zero: true
+    rollout_filter_score: std
+    rollout_filter_order: largest
+    rollout_filter_mode: softmax
+    rollout_filter_epsilon: 0.01
+    rollout_filter_at_random: false
+    filter_loss_scaling: sqrt
+    algorithm: grpo
+    total_training_steps: 4
+    env_groups: 4
+    group_size: 4
+    temperature: 1.0
+    ppo_mini_batch_size: 8
+    ppo_epochs: 1
+    learning_rate: 0.001
+    weight_decay: 0.01
+    grad_clip: 1.0
+    clip_ratio_low: 0.2
+    clip_ratio_high: 0.28
+    loss_agg_mode: seq-mean-token-mean
+    norm_adv_by_std_in_grpo: true
+    critic_learning_rate: 0.001
+    gamma: 1.0
+    lam: 1.0
+    cliprange_value: 0.5
+    entropy_coeff: 0.001
+    use_kl_loss: false
+    kl_loss_coef: 0.001
+    kl_loss_type: k1
+    use_kl_in_reward: false
+    kl_reward_coef: 0.001
+    val_problems: 8
+    val_freq: 2
+    val_before_train: true
+    val_temperature: 0.5
+    early_stopping: true
+    collapse_freq: 5
+    collapse_turn: first
+    threads: 1
+    variant: ''
+    device: auto
+    checkpoint_seconds: 30.0
+    keep_checkpoints: 1
+    tensorboard: false

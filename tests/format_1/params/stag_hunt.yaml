@@ -1,0 +1,67 @@
+study: stag_hunt/main
+seeds:
+- 0
+- 1
+arms:
+  nogoal:
+    method: ppo
+    preset: default
+    eval_episodes: 32
+    agent: nogoal
+    opponents: self
+    shared_network: false
+    hidden_units: 4
+    clip_games: 1
+    hare_bias: -2.0
+    n_steps: 16
+    n_epochs: 2
+    clip_range: 0.2
+    vf_coef: 0.5
+    max_grad_norm: 0.5
+    reward_window: 512
+    total_timesteps: 768
+    n_envs: 4
+    batch_size: 512
+    gae_lambda: 0.95
+    learning_rate: 0.003
+    gamma: 0.95
+    ent_coef: 0.01
+    plateau_level: 2.8
+    adapt_timesteps: 1024
+    adapt_n_envs: 16
+    adapt_batch_size: 1024
+    adapt_gae_lambda: 0.85
+    adapt_learning_rate: 0.012
+    adapt_anneal: true
+    adapt_gamma: 1.0
+    adapt_ent_coef: 0.005
+    subgoal_dim: 16
+    subgoal_horizon: 5
+    subgoal_target: max
+    subgoal_kl_weight: 0.001
+    subgoal_learning_rate: 0.0005
+    subgoal_batches: 1
+    subgoal_batch_size: 256
+    prior_target: observation
+    prior_batches: 4
+    wm_k: 5
+    wm_window: 5
+    wm_discount: 0.9
+    wm_batch_size: 16
+    wm_learning_rate: 0.01
+    wm_batches: 8
+    wm_episodes: 32
+    real_ratio: 0.5
+    replay_from: null
+    imagine_steps: 5
+    wm_min_accuracy: 0.0
+    wm_warmup_batches: 2
+    wm_update_batches: 2
+    wm_replay_updates: 16
+    opponent_learning_rate: 0.003
+    threads: 1
+    variant: ''
+    device: auto
+    checkpoint_seconds: 30.0
+    keep_checkpoints: 1
+    tensorboard: false

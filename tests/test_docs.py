@@ -1,0 +1,130 @@
+"""The commands and examples in the manual, at smoke scale.
+
+A block that begins with a comment such as `# v29.yaml` is saved as that file. The two guides are
+run as a user would run them. On other pages Python is run, and a `labkit` command goes as far as
+its plan, since other tests execute every study. A block after `<!-- not run: why -->` is skipped.
+"""
+
+import importlib
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import ROOT, assert_resumes_exactly, labkit, train_planned
+
+from labkit import Study, cli, load_run
+from labkit.labs import lab_names
+from labkit.studies.request import Request
+from labkit.studies.training import Ending
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = ("tutorial", "own_lab")
+BLOCK = re.compile(
+    r"(<!-- not run: .+? -->\n+)?```(\w*)\n(.*?)```|`(labkit (?:run|plan) [^`]+)`", re.DOTALL
+)
+PLACEHOLDER = re.compile(r"TARGET|ADDRESS|<\w+>|--measure")
+
+
+def steps(page):
+    for skipped, language, text, inline in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if named := re.match(r"# ([\w.]+\.(?:py|yaml))\n", text):
+            Path(named[1]).write_text(text, encoding="utf-8")
+        elif language == "python" and not skipped:
+            yield text
+        elif language == "sh" and not skipped:
+            lines = text.replace("\\\n", " ").splitlines()
+            yield from filter(None, (shlex.split(line, comments=True) for line in lines))
+        elif inline and not PLACEHOLDER.search(inline) and page.stem not in GUIDES:
+            yield shlex.split(inline)
+
+
+def at_smoke_scale(words):
+    at = words.index("--") if "--" in words else len(words)
+    return [*words[:at], *["--scale", "smoke"] * (words[0] == "run"), *words[at:]]
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def follow(guide):
+    for step in steps(ROOT / f"docs/{guide}.md"):
+        if isinstance(step, str):
+            exec(step, {})
+        else:
+            assert step[0] == "labkit"
+            labkit(*at_smoke_scale(step[1:]))
+
+
+def test_the_tutorial(here):
+    follow("tutorial")
+    v29, longer, crowd = (load_run(name) for name in ("v29", "v29-long", "v29-crowd"))
+    assert v29.settings.curriculum == load_run("v28").settings.curriculum
+    assert len(longer.train_log) == len(v29.train_log) + 20
+    assert crowd.settings.eval_multi_fish > longer.settings.eval_multi_fish
+    assert "v29-long" in (here / "paper/table.tex").read_text()
+    assert (here / "paper/survival.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_guide_to_a_lab_of_ones_own(here):
+    follow("own_lab")
+    assert len((here / "cartpole.py").read_text().splitlines()) <= 60
+    (page,) = here.glob("results/reports/cartpole/*/report.html")
+    assert "Does a larger step size" in page.read_text(encoding="utf-8")
+    run = Study("cartpole.py", scale="smoke").results().runs[0]
+    assert_resumes_exactly(run.lab, run.settings, here, [0.3])
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.stem not in GUIDES], ids=lambda p: p.stem)
+def test_a_pages_commands_and_examples(page, here, monkeypatch):
+    (here / "hotpot.json").touch()
+    monkeypatch.setattr(
+        "labkit.studies.study.train_missing", lambda plans, _: train_planned(*plans) and Ending()
+    )
+    monkeypatch.setattr("labkit.studies.training.train_missing", lambda *_: Ending())
+    monkeypatch.setattr("labkit.studies.jobs.check_inputs", lambda _: [])
+    monkeypatch.setattr(cli, "_render", lambda *_: {"done"})
+    names = {}
+    for step in steps(page):
+        if isinstance(step, str):
+            with monkeypatch.context() as smoke:
+                smoke.setattr(Request, "scale", "smoke")
+                exec(step, names)
+        elif step[0] == "labkit":
+            assert not cli.app(step[1:], standalone_mode=False), step
+        elif step[0] == "make":
+            subprocess.run([*step, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+        elif step[0] == "papermill":
+            labkit(ROOT / step[1], *step[2:], module="papermill")
+        else:  # a benchmark, which takes minutes
+            source = (ROOT / step[1]).read_text(encoding="utf-8")
+            assert all(f'"{word}"' in source for word in step if word.startswith("--")), step
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_public_names_are_those_that_the_manual_lists():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(labkit[\w.]*)` \| (.+?) \|", text, re.MULTILINE)
+    assert len(rows) > 5
+    for module, names in rows:
+        assert sorted(importlib.import_module(module).__all__) == sorted(
+            re.findall(r"`(\w+)`", names)
+        )
+
+
+def test_the_gallery_holds_finished_reports_on_built_in_data():
+    for path in (ROOT / f"docs/reports/{lab}.ipynb" for lab in lab_names()):
+        text = path.read_text(encoding="utf-8")
+        assert path.stat().st_size < 1_500_000
+        assert "image/png" in text and "Partial report" not in text and " stale" not in text
+        assert json.loads(text)["cells"][-1]["outputs"]
