@@ -12,6 +12,9 @@ import pandas as pd
 
 from labkit.reports.text import MISSING
 
+_LONGEST_NUMBER = 28  # with its spread
+_ROOMY_COLUMNS = 6
+
 Bundle = dict[str, Any]  # MIME type -> content
 
 
@@ -76,13 +79,12 @@ class Table:
         frame = self.frame.astype(object).where(self.frame.notna(), MISSING)
         kinds = [_kind(frame.iloc[:, index]) for index in range(frame.shape[1])]
         head = _row("th", map(safe_html, frame.columns), kinds)
-        rows = [[safe_html(value) for value in row] for row in frame.itertuples(index=False)]
+        rows = [[_breakable(value) for value in row] for row in frame.itertuples(index=False)]
         for row, colour in zip(rows, self.colours, strict=False):
             row[0] = f'<span style="color:{colour or "transparent"}">●</span>&nbsp;{row[0]}'
         body = "".join(_row("td", row, kinds) for row in rows)
-        table = (
-            f'<div class="table"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
-        )
+        width = " wide" * (frame.shape[1] > _ROOMY_COLUMNS)
+        table = f'<div class="table{width}"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
         caption = safe_html(self.caption)
         if self.folded:
             markup = f"<details><summary>{caption}</summary>{table}</details>"
@@ -91,8 +93,17 @@ class Table:
         return _bundle(markup, frame.to_string(index=False, max_rows=40, max_colwidth=40))
 
 
+def _breakable(value: object) -> str:
+    """A long list without spaces, such as a curriculum, would push other columns out of view."""
+    markup = safe_html(value)
+    return markup.replace(",", ",<wbr>") if len(str(value)) > _LONGEST_NUMBER else markup
+
+
 def _kind(column: "pd.Series[Any]") -> str:
-    numeric = all(set(str(value)) <= set("0123456789.,+-−–±%[]()/ ofe") for value in column)
+    numeric = all(
+        len(text) <= _LONGEST_NUMBER and set(text) <= set("0123456789.,+-−–±%[]()/ ofe")
+        for text in map(str, column)
+    )
     return "text-align:right;white-space:nowrap" if numeric else "text-align:left"
 
 

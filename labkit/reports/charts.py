@@ -1,7 +1,7 @@
 """The charts that every lab needs. Each arm keeps its colour, and each grid point gets a panel."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -46,9 +46,11 @@ def curves(
     references: grey lines, such as a ceiling.
     """
     points = results.by_point()
-    figure = new_figure(x_title, y_title, [point_text(groups[0].point) for groups in points])
+    figure = new_figure(x_title, y_title, [groups[0].where for groups in points])
     for index, groups in enumerate(points):
         drawn = {group: _seed_curves(group, log, x, column, window) for group in groups}
+        if x == "step":
+            _leave_to_parents(drawn.values())
         ends = [end for seeds in drawn.values() for s in seeds.values() for end in s.index[[0, -1]]]
         span = rounded([min(ends), max(ends)]) if ends else []
         for group, seeds in drawn.items():
@@ -61,7 +63,7 @@ def curves(
             dash = _REFERENCE_DASHES[n % len(_REFERENCE_DASHES)]
             _add_level(figure, index, span, label, _mean(done, value), GREY, dash)
     if log_y:
-        figure.update_yaxes(type="log")
+        figure.update_yaxes(type="log", tickformat="~g")
     return Chart(name or f"{log.removesuffix('_log')}_{column}", caption, figure)
 
 
@@ -167,30 +169,39 @@ def differences(results: Results, findings: Sequence[Finding]) -> Chart:
     most = max((sum(f.metric == metric for f in findings) for metric in metrics), default=0)
     figure = new_figure(
         [f"Difference: {results.metrics[metric].label}" for metric in metrics] or "",
-        "Comparison",
+        "",
         [""] * len(metrics),
         columns=1,
         panel_height=90 + 28 * most,
     )
     for finding in findings:
         mean, colour = finding.difference.mean, results.colour(finding.group.arm)
-        low, _ = finding.difference.interval(family) or (mean, mean)
+        low, plain_low = ((finding.difference.interval(n) or (mean,))[0] for n in (family, 1))
         label = f"{finding.subject} − {finding.reference}" + f" ({finding.where})" * bool(
             finding.where
         )
         dot = go.Scatter(
             x=rounded([mean]),
             y=[plain(label)],
-            error_x={"array": rounded([mean - low]), "color": colour, "width": 0},
+            error_x={"array": rounded([mean - low]), "color": colour, "width": 0, "thickness": 1},
             mode="markers",
             marker={"color": colour, "size": 9},
             name=finding.group.arm,
         )
         add(figure, dot, metrics.index(finding.metric))
+        if family > 1:
+            bar = {"array": rounded([mean - plain_low]), "thickness": 4}
+            alone = go.Scatter(dot).update(error_x=bar, meta=f"{dot.name}, unadjusted")
+            add(figure, alone, metrics.index(finding.metric))
     figure.add_vline(0, line={"color": GREY, "width": 1})
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
     figure.update_layout(showlegend=False, margin_t=25)
-    caption = "The differences with their intervals. One that crosses zero is not detectable."
+    caption = "The differences with their 95% intervals. One that crosses zero is not detectable."
+    if family > 1:
+        caption = (
+            "The differences. Thick bars are plain 95% intervals. Thin ones are adjusted, and a "
+            "difference is detectable only if its thin bar is clear of zero."
+        )
     return Chart("differences", caption, figure)
 
 
@@ -206,6 +217,15 @@ def _seed_curves(
             least = max(min(window, len(curve)) // 2, 1)
             found[run] = curve.rolling(window, min_periods=least).mean().dropna()
     return found
+
+
+def _leave_to_parents(drawn: Collection[dict[StoredRun, "pd.Series[float]"]]) -> None:
+    """A continuation would hide its parent's curve, so beside that it starts where they part."""
+    shown = {run.id for seeds in drawn for run in seeds}
+    for seeds in drawn:
+        for run, curve in seeds.items():
+            if (origin := run.settings.origin) and origin[0] in shown:
+                seeds[run] = curve.iloc[max((curve.index <= origin[1]).sum() - 1, 0) :]
 
 
 def _add_curves(

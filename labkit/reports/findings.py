@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pandas as pd
 
 from labkit.reports.results import Group, Results
 from labkit.reports.statistics import Difference, Scores, paired_difference
-from labkit.reports.text import listed, point_text, setting_text
+from labkit.reports.text import listed, number, point_text, setting_text
 
 NO_DIFFERENCE = "no detectable difference"
+_MOST_LEADS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ def compute_findings(
     against: Sequence[str] = (),
     against_metrics: Mapping[str, str] | None = None,
     along: str | None = None,
+    subjects: Collection[str] | None = None,
 ) -> list[Finding]:
     """See `Report.findings`. All verdicts together are wrong at most 5% of the time."""
     if along is None and len(results.info.arms) == 1 and len(results.axes) == 1:
@@ -45,9 +47,13 @@ def compute_findings(
     for label, other_metric in (against_metrics or {}).items():
         for group in results.groups if metrics else ():
             difference = paired_difference(scores(group, metrics[0]), scores(group, other_metric))
-            where = point_text(group.point)
-            findings.append(Finding(group, group.arm, label, where, metrics[0], difference))
-    findings = [finding for finding in findings if finding.difference.seeds]
+            findings.append(Finding(group, group.arm, label, group.where, metrics[0], difference))
+    findings = [
+        finding
+        for finding in findings
+        if finding.difference.seeds
+        and (subjects is None or finding.group.arm in (*subjects, *against))
+    ]
     family = comparisons(findings)
     return [
         dataclasses.replace(
@@ -64,25 +70,60 @@ def comparisons(findings: Sequence[Finding]) -> int:
 
 
 def sentences(results: Results, findings: Sequence[Finding]) -> list[str]:
-    """One for each subject and metric, such as 'In reward, ppo is better than fixed.'"""
+    """Such as 'Reward: ppo is better than fixed.' Subjects with the same verdicts share one."""
     by_subject: dict[tuple[str, str, str], dict[str, list[str]]] = {}
     for finding in findings:
         verdicts = by_subject.setdefault((finding.metric, finding.where, finding.subject), {})
         verdicts.setdefault(finding.verdict, []).append(finding.reference)
+    alike: dict[tuple[str, str, tuple[tuple[str, str], ...]], list[str]] = {}
+    for (metric, where, subject), verdicts in by_subject.items():
+        said = tuple((verdict, listed(names)) for verdict, names in verdicts.items())
+        alike.setdefault((metric, where, said), []).append(subject)
+    places: dict[tuple[str, str], list[str]] = {}
+    for (metric, where, said), subjects in alike.items():
+        phrases = ", and ".join(_phrase(*pair, several=len(subjects) > 1) for pair in said)
+        places.setdefault((metric, f"{listed(subjects)} {phrases}"), []).append(where)
+    everywhere = {group.where for group in results.groups}
     return [
-        f"{results.metrics[metric].label}{f' ({where})' if where else ''}: {subject} "
-        + ", and ".join(_phrase(verdict, listed(names)) for verdict, names in verdicts.items())
-        + "."
-        for (metric, where, subject), verdicts in by_subject.items()
+        f"{results.metrics[metric].label}{_where_text(wheres, everywhere)}: {claim}."
+        for (metric, claim), wheres in places.items()
     ]
 
 
-def _phrase(verdict: str, references: str) -> str:
+def _where_text(places: Sequence[str], everywhere: set[str]) -> str:
+    if len(places) > 1 and set(places) == everywhere:
+        return f" (at each of the {len(places)} grid points)"
+    return f" ({'; '.join(places)})" if any(places) else ""
+
+
+def leads(results: Results, findings: Sequence[Finding]) -> str | None:
+    """Few seeds and many comparisons can hide a large difference. This points it out, as no more
+    than a lead."""
+    hidden = [f for f in findings if f.verdict == NO_DIFFERENCE and f.difference.sign()]
+    if not hidden:
+        return None
+    several = len({finding.metric for finding in findings}) > 1
+    named = [
+        f"{f.subject} − {f.reference} "
+        + number(f.difference.mean, results.metrics[f.metric].digits, signed=True)
+        + f" in {results.metrics[f.metric].label}" * several
+        + f" ({f.where})" * bool(f.where)
+        for f in hidden
+    ]
+    more = f"; and {len(named) - _MOST_LEADS} more" * (len(named) > _MOST_LEADS)
+    return (
+        "Clear of zero alone, but not once adjusted, so worth more seeds: "
+        f"{'; '.join(named[:_MOST_LEADS])}{more}."
+    )
+
+
+def _phrase(verdict: str, references: str, several: bool) -> str:
+    ending = "" if several else "s"
     if verdict == NO_DIFFERENCE:
-        return f"shows {NO_DIFFERENCE} from {references}"
+        return f"show{ending} {NO_DIFFERENCE} from {references}"
     if verdict.startswith("no verdict"):
-        return f"gets no verdict against {references}, as there is only one seed"
-    return f"is {verdict} than {references}"
+        return f"get{ending} no verdict against {references}, as there is only one seed"
+    return f"{'are' if several else 'is'} {verdict} than {references}"
 
 
 def _verdict(difference: Difference, family: int, better: str | None) -> str:
@@ -105,7 +146,7 @@ def _arm_pairs(results: Results, against: Sequence[str]) -> Iterator[_Pair]:
         trivial = [group for group in others if group.arm in against]
         for group in others:
             for reference in [baseline] if group in trivial else [baseline, *trivial]:
-                yield group, reference, (group.arm, reference.arm, point_text(group.point))
+                yield group, reference, (group.arm, reference.arm, group.where)
 
 
 def _grid_pairs(results: Results, axis: str | None) -> Iterator[_Pair]:

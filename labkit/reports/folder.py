@@ -10,14 +10,14 @@ import jinja2
 
 from labkit.csv_text import write_csv
 from labkit.files import read_json, value_digest, write_json, write_text
-from labkit.reports.results import Results
+from labkit.reports.results import Group, Results
 from labkit.reports.tables import latex, summary_frame
 from labkit.reports.text import counted, number
 
 #: Set in the kernel of a notebook that a batch executes.
 BATCH_VARIABLE = "LABKIT_BATCH"
 CARD = "report.json"
-_MOST_IN_HEADLINE = 6
+_MOST_IN_HEADLINE = 10
 
 
 def in_batch() -> bool:
@@ -74,17 +74,24 @@ def headline(results: Results, preferred: Sequence[str] = ()) -> str:
     if name is None:
         return f"{counted(len(results.done), 'run')} finished."
     metric = results.metrics[name]
-    means = {group.label: group.values(name).mean() for group in results.groups if group.done}
-    if len(means) > _MOST_IN_HEADLINE:
-        found = [mean for mean in means.values() if mean == mean] or [float("nan")]
-        low, high = (number(end(found), metric.digits) for end in (min, max))
-        return f"{metric.label}: from {low} to {high} over {len(means)} arms and grid points."
-    parts = []
-    for group in (group for group in results.groups if group.done):
+    groups = [group for group in results.groups if group.done]
+
+    def mean(group: Group) -> str:
         have, done = len(group.values(name)), len(group.done)
         partly = f" ({have} of {done} seeds)" * (0 < have < done)
-        parts.append(f"{group.label} {number(means[group.label], metric.digits)}{partly}")
-    return f"{metric.label}: {', '.join(parts)}."
+        return number(group.values(name).mean(), metric.digits) + partly
+
+    if len(groups) > _MOST_IN_HEADLINE:
+        ranked = sorted(
+            (g for g in groups if len(g.values(name))), key=lambda g: g.values(name).mean()
+        )
+        low, high = (f"{mean(group)} for {group.label}" for group in (ranked[0], ranked[-1]))
+        return f"{metric.label}: from {low} to {high}."
+    by_place: dict[str, list[str]] = {}
+    for group in groups:
+        by_place.setdefault(group.where, []).append(f"{group.arm} {mean(group)}")
+    parts = (", ".join(arms) + f" with {where}" * bool(where) for where, arms in by_place.items())
+    return f"{metric.label}: {'; '.join(parts)}."
 
 
 def write_index(out: Path) -> None:

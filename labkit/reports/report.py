@@ -1,5 +1,6 @@
 """`Report`: the standard sections of a study's notebook, computed from its results."""
 
+import dataclasses
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import yaml
 from labkit.reports import charts, folder, tables
 from labkit.reports.blocks import Alert, Block, Bullets, Code, Text
 from labkit.reports.chart import Chart
-from labkit.reports.findings import compute_findings, sentences
+from labkit.reports.findings import compute_findings, leads, sentences
 from labkit.reports.results import Results
 from labkit.reports.text import counted, duration, listed, setting_text
 
@@ -59,6 +60,14 @@ class Report:
             )
             sizes.append(f"{axis} ({', '.join(values)})")
         sizes.append(f"{counted(len(seeds), 'seed')} ({', '.join(seeds)})")
+        if "study" in results.axes:  # a summary's axes are those of different studies
+            studies = listed(list(dict.fromkeys(row.point["study"] for row in results.rows)))
+            text = f"The runs of {studies}, at the {results.info.scale} scale."
+            summary, shared = tables.design_tables(results)
+            self.show(
+                Text(text), dataclasses.replace(summary, caption="The arms", folded=True), shared
+            )
+            return
         baseline = f" The baseline is {results.info.arms[0]}." * (len(results.info.arms) > 1)
         text = f"{' × '.join(sizes)}, at the {results.info.scale} scale.{baseline}"
         self.show(Text(text), *tables.design_tables(results))
@@ -97,6 +106,7 @@ class Report:
         against: Sequence[str] = (),
         against_metrics: Mapping[str, str] | None = None,
         along: str | None = None,
+        subjects: Sequence[str] | None = None,
     ) -> None:
         """Verdicts on each arm against the baseline. Call it once: it adjusts for all it says.
 
@@ -105,11 +115,12 @@ class Report:
         against_metrics: label -> another metric of the same run, such as its score before
             training, with which the first of `metrics` is compared.
         along: a grid axis, whose values are compared with its first within each arm.
+        subjects: the arms to judge beside those, by default all. Fewer narrow the intervals.
         """
         results = self._results
         chosen = self._known(list(results.metrics)[:1] if metrics is None else metrics)
-        found = compute_findings(results, chosen, against, against_metrics, along)
-        said = sentences(results, found)
+        found = compute_findings(results, chosen, against, against_metrics, along, subjects)
+        said = sentences(results, found) + list(filter(None, [leads(results, found)]))
         folder.update_card(results, findings=said, headline=folder.headline(results, chosen))
         if not found:
             self.show(

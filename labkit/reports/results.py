@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from labkit.reports.text import counted, label_text, listed
+from labkit.reports.text import counted, listed, point_text
 from labkit.runs.lab import Lab, Metric
 from labkit.runs.stored import StoredRun
 
@@ -47,10 +47,15 @@ class Group:
     arm: str
     point: Mapping[str, Any]
     runs: list[StoredRun]
+    idle_axes: Collection[str] = ()  # those with one value, which tell no groups apart
+
+    @property
+    def where(self) -> str:
+        return point_text({a: v for a, v in self.point.items() if a not in self.idle_axes})
 
     @property
     def label(self) -> str:
-        return label_text(self.arm, self.point)
+        return f"{self.arm} ({self.where})" if self.where else self.arm
 
     @property
     def done(self) -> list[StoredRun]:
@@ -124,11 +129,17 @@ class Results:
         return list(dict.fromkeys(axis for row in self.rows for axis in row.point))
 
     @functools.cached_property
+    def idle_axes(self) -> list[str]:
+        return [a for a in self.axes if len({str(row.point.get(a)) for row in self.rows}) == 1]
+
+    @functools.cached_property
     def groups(self) -> list[Group]:
         groups: dict[tuple[Any, ...], Group] = {}
         for row in self.rows:
             key = (row.arm, *row.point.items())
-            groups.setdefault(key, Group(row.arm, row.point, [])).runs.append(row.run)
+            groups.setdefault(key, Group(row.arm, row.point, [], self.idle_axes)).runs.append(
+                row.run
+            )
         return list(groups.values())
 
     def by_point(self) -> list[list[Group]]:

@@ -214,6 +214,8 @@ class _Panel:
             markersize=marker.get("size", 6) * self._scale,
             markerfacecolor="none" if symbol.endswith("-open") else colour,
             markeredgewidth=self._scale,
+            elinewidth=(trace.get("error_x") or trace.get("error_y") or {}).get("thickness", 2)
+            * self._scale,
         )
         if "text" in mode:
             for *place, text in zip(x, y, trace["text"], strict=True):

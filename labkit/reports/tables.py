@@ -63,10 +63,13 @@ def summary_table(
             MISSING,
             *(_reference_cell(values.get(name), results.metrics[name].digits) for name in metrics),
         ]
-    meanings = [f"{m.label}: {m.meaning}" for n in metrics if (m := results.metrics[n]).meaning]
+    labels: dict[str, list[str]] = {}
+    for metric in (results.metrics[name] for name in metrics):
+        labels.setdefault(metric.meaning, []).append(metric.label)
+    meanings = [f"{'; '.join(names)}: {meaning}" for meaning, names in labels.items() if meaning]
     caption = " ".join(["Mean ± standard deviation over seeds.", *meanings])
     colours = [results.colour(group.arm) for group in results.groups] + [None] * len(references)
-    return Table(frame, caption, colours=colours)
+    return Table(frame.drop(columns=results.idle_axes), caption, colours=colours)
 
 
 def _reference_cell(value: Any, digits: int) -> str:
@@ -107,10 +110,17 @@ def design_tables(results: Results) -> list[Table]:
     ]
     arms: dict[str, dict[str, None]] = {}
     for group, found in read.items():
+        earlier = [read[g] for at in points if group in at for g in at[: at.index(group)]]
         own = [
             f"{name} = {found[name]}"
             for name in differing
-            if name in found and found[name] != setting_text(group.point.get(name, found))
+            if name in found and name not in group.point and _is_news(name, found[name], earlier)
+        ]
+        given = group.runs[0].settings.model_dump(mode="json", include=set(group.point))
+        own += [
+            f"{axis} = {setting_text(value)}"
+            for axis, value in given.items()
+            if value != group.point[axis] and results.info.scale != "smoke"
         ]
         arms.setdefault(label_text(group.arm, _study_of(group)), {}).update(dict.fromkeys(own))
     colours = {label_text(g.arm, _study_of(g)): results.colour(g.arm) for g in results.groups}
@@ -121,7 +131,12 @@ def design_tables(results: Results) -> list[Table]:
     ]
     return [
         Table(
-            pd.DataFrame({"Arm": arms.keys(), "What sets it apart": map(", ".join, arms.values())}),
+            pd.DataFrame(
+                {
+                    "Arm": arms.keys(),
+                    "What sets it apart": [", ".join(own) or MISSING for own in arms.values()],
+                }
+            ),
             colours=list(colours.values()),
         ),
         Table(
@@ -130,6 +145,12 @@ def design_tables(results: Results) -> list[Table]:
             folded=True,
         ),
     ]
+
+
+def _is_news(name: str, value: str, earlier: Sequence[Mapping[str, str]]) -> bool:
+    """The first arm to read a setting gives its value, if any; later arms, if theirs differs."""
+    first = next((found[name] for found in earlier if name in found), None)
+    return value not in ("null", '""') if first is None else value != first
 
 
 def differences_table(results: Results) -> Table | None:
@@ -198,19 +219,19 @@ def troubles_table(results: Results) -> Table | None:
     if not rows:
         return None
     frame = pd.DataFrame(rows, columns=["Arm", "Seed", "Run", "State", "Detail"])
+    count = counted(frame["Run"].nunique(), "run")
     folded = len(rows) > 15 or results.state == "done"
-    return Table(frame, f"{counted(len(rows), 'run')} unfinished or stale", folded=folded)
+    return Table(frame, f"{count} unfinished or stale", folded=folded)
 
 
 def findings_table(results: Results, findings: Sequence[Finding]) -> Table:
-    family = comparisons(findings)
+    family, several_metrics = comparisons(findings), len({f.metric for f in findings}) > 1
     rows = []
     for finding in findings:
         metric, difference = results.metrics[finding.metric], finding.difference
+        where = ", ".join(filter(None, [metric.label * several_metrics, finding.where]))
         row = {
-            "Comparison": f"{finding.subject} − {finding.reference}",
-            "Where": finding.where,
-            "Metric": metric.label,
+            "Comparison": f"{finding.subject} − {finding.reference}" + f" ({where})" * bool(where),
             "Seeds": difference.seeds,
             "Difference": number(difference.mean, metric.digits, signed=True),
             "95% interval": _interval_text(difference.interval(), metric.digits),
@@ -218,8 +239,7 @@ def findings_table(results: Results, findings: Sequence[Finding]) -> Table:
             "Verdict": finding.verdict,
         }
         rows.append(row)
-    idle = ["Where"] * (not any(f.where for f in findings)) + ["Adjusted interval"] * (family == 1)
-    idle += ["Metric"] * (len({finding.metric for finding in findings}) == 1)
+    idle = ["Adjusted interval"] * (family == 1)
     caption = "Differences are paired by seed, with Student-t intervals"
     if items := max(finding.difference.items for finding in findings):
         caption += f" that cover the {items:,} test items as well as the seeds"

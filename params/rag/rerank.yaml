@@ -1,7 +1,7 @@
 study: rag/rerank
 arms:
-  never: {reranking: never}
-  always: {reranking: always}
+  rerank_off: {reranking: never}
+  rerank_on: {reranking: always}
   chosen: {reranking: chosen}
   best_fixed: {method: best_fixed}
 seeds: [0, 1, 2]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from labkit.reports.findings import NO_DIFFERENCE, compute_findings, sentences
+from labkit.reports.findings import NO_DIFFERENCE, compute_findings, leads, sentences
 from labkit.reports.results import Results, Row, StudyInfo
 from labkit.reports.statistics import Scores, paired_difference
 from labkit.runs import Metric
@@ -80,6 +80,18 @@ def test_one_seed_gets_no_verdict_and_says_so():
     assert sentences(results, compute_findings(results, ["score"])) == [
         "Score: b gets no verdict against a, as there is only one seed."
     ]
+
+
+def test_a_difference_that_the_adjustment_hides_is_a_lead_and_fewer_subjects_find_it():
+    scores = {"base": [[0], [0], [0]], "near": [[0.7], [1], [1.3]]}
+    results = results_of(scores | {name: [[-1], [0], [1]] for name in "xyz"}, with_items=False)
+    found = compute_findings(results, ["score"])
+    assert sentences(results, found) == [
+        "Score: near, x, y and z show no detectable difference from base."
+    ]
+    assert leads(results, found).endswith("worth more seeds: near − base +1.000.")
+    (alone,) = compute_findings(results, ["score"], subjects=["near"])
+    assert (alone.verdict, leads(results, [alone])) == ("better", None)
 
 
 def test_over_seeds_alone_the_interval_is_scipys_paired_t():

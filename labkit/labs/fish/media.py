@@ -28,7 +28,7 @@ def reveal_survival(run: Run, train_log: pd.DataFrame) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((5.6, 3.2), dpi=100)
-    canvas, axes = FigureCanvasAgg(figure), figure.add_axes((0.12, 0.15, 0.85, 0.8))
+    canvas, axes = FigureCanvasAgg(figure), figure.add_axes((0.16, 0.15, 0.81, 0.8))
     steps = train_log["step"]
     (curve,) = axes.plot(steps, train_log["survival_rate"].astype(float), ".-", color="#0072B2")
     axes.set(xlabel="Iteration", ylabel="Training survival", xlim=(0, steps.max() + 1))

@@ -1,18 +1,22 @@
 """The fish lab's own tables, clips and remarks. Its figures are in `timelines` and `deaths`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import pandas as pd
 
+from labkit.envs.fish.physics import ACTIONS
 from labkit.labs.fish import gate
-from labkit.labs.fish.settings import Settings
-from labkit.reports.blocks import Block, Media, Table, Text
+from labkit.labs.fish.settings import ArenaSettings, HeldOutSettings, Settings
+from labkit.reports.blocks import Alert, Block, Media, Table, Text
 from labkit.reports.results import Group, Results
-from labkit.reports.text import counted, mean_and_spread, number, point_text
+from labkit.reports.text import counted, listed, mean_and_spread, number
 from labkit.runs import StoredRun
 
 SCORES = ("avg_final_survival", "min_final_survival", "death_p10", "early_death_fraction_100")
 
+_EPISODE_AXES = {*ArenaSettings.model_fields, *HeldOutSettings.model_fields}
+_UNIFORM = 0.99 * math.log(len(ACTIONS))
 _PUBLISHED = {
     "v11": ("v12's, 25 fish", "0.86", "0.76", "48.9", "0.115 (before 150)"),
     "v12": ("v12's, 25 fish", "0.475", "0.36", "19.7", "0.225 (before 150)"),
@@ -56,12 +60,36 @@ def ceiling(results: Results) -> dict[str, dict[str, object]]:
     for group in (group for group in results.groups if group.done):
         found.setdefault(group.values("survival_ceiling").mean(), group)
     return {
-        "ceiling" + f" ({point_text(group.point) or group.arm})" * (len(found) > 1): {
+        "ceiling" + f" {number}" * (len(found) > 1): {
+            **{axis: value for axis, value in group.point.items() if axis in _EPISODE_AXES},
             "avg_final_survival": value,
             "min_final_survival": group.done[0].items["survival_ceiling"].min(),
         }
-        for value, group in found.items()
+        for number, (value, group) in enumerate(found.items(), start=1)
     }
+
+
+def learners(results: Results) -> list[str] | None:
+    """For `Report.findings`: how the scripts rank among themselves is not any study's question."""
+    return [g.arm for g in results.groups if g.runs[0].settings.method == "ppo"] or None
+
+
+def undecided(results: Results) -> Alert | None:
+    labels = [
+        group.label
+        for group in results.groups
+        if group.done
+        and all(
+            "entropy" in r.train_log and r.train_log["entropy"].iloc[-1] > _UNIFORM
+            for r in group.done
+        )
+    ]
+    if not labels:
+        return None
+    return Alert(
+        f"Hardly trained: {listed(labels)}. Such a policy still picks all five actions about "
+        "equally often. Its score follows whichever is likeliest by a hair, and shows no skill."
+    )
 
 
 def published(*names: str) -> Table:

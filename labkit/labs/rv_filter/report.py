@@ -32,6 +32,7 @@ _LOGGED = {
         "The share that paid the format penalty",
     ),
 }
+_EFFECT = "What the filter changes for each seed (rings) and on average"
 _WINDOW = 5
 _SHOWN_CHARACTERS = 700
 
@@ -136,6 +137,46 @@ def gains(results: Results) -> Chart:
     return charts.final_scores(results, ["success", "kept_ratio"], caption)
 
 
+def effect_by_size(results: Results) -> Chart:
+    figure = _effect(results, "Trained parameters", lambda run: run.details["trained_parameters"])
+    figure.update_xaxes(type="log", tickformat="~s")
+    return Chart("effect_by_size", f"{_EFFECT}, against the model's size.", figure)
+
+
+def effect_by_slip(results: Results) -> Chart:
+    figure = _effect(results, "Chance of a slip", lambda run: 1 - run.settings.success_rate)
+    return Chart("effect_by_slip", f"{_EFFECT}, as the ice gets worse.", figure)
+
+
+def _effect(results: Results, x_title: str, x_of: Callable[[StoredRun], float]) -> go.Figure:
+    """Each seed's success less that of the same seed of the baseline."""
+    figure, by_arm = new_figure(x_title, "Change in success"), collections.defaultdict(list)
+    for baseline, *others in results.by_point():
+        for group in others:
+            changes = (group.values("success") - baseline.values("success")).dropna()
+            by_arm[group.arm] += [(x_of(group.done[0]), change) for change in changes]
+    for arm, pairs in by_arm.items():
+        seeds = pd.DataFrame(pairs, columns=["x", "y"], dtype=float)
+        means, colour = seeds.groupby("x")["y"].mean(), results.colour(arm)
+        rings = {"color": colour, "symbol": "circle-open"}
+        line = {"color": colour, "width": 2.5}
+        add(
+            figure,
+            go.Scatter(
+                x=rounded(means.index), y=rounded(means), mode="lines+markers", line=line, name=arm
+            ),
+        )
+        add(
+            figure,
+            go.Scatter(
+                x=rounded(seeds["x"]), y=rounded(seeds["y"]), mode="markers", marker=rings, name=arm
+            ),
+        )
+    if figure.data:
+        figure.add_hline(0, line={"color": GREY, "width": 1})
+    return figure
+
+
 def success_by_kept(results: Results) -> Chart:
     points = results.by_point()
     figure = new_figure("Kept ratio", "Success", [point_text(groups[0].point) for groups in points])
@@ -188,7 +229,10 @@ def endings(results: Results) -> Table | None:
         )
     caption = "The blind baseline, and the range of steps over seeds. Brackets count the seeds."
     colours = [results.colour(group.arm) for group in groups]
-    return Table(pd.DataFrame(rows), caption, colours=colours) if rows else None
+    early = any(
+        run.metrics["stop_step"] != run.settings.total_training_steps for run in results.done
+    )
+    return Table(pd.DataFrame(rows), caption, not early, colours) if rows else None
 
 
 def _span(group: Group, step_of: Callable[[StoredRun], float | None]) -> str:
@@ -246,7 +290,8 @@ def scale_limits(results: Results) -> list[str]:
             "The paper trains all weights, and these runs train LoRA adapters at another learning "
             "rate. Compare the filter's change with the paper's, not the level."
         )
-    if any(s.task != "sokoban" and s.rollout_filter_mode == "softmax" for s in settings):
+    filtering = [s for s in settings if s.rollout_filter_value < 1]
+    if any(s.task != "sokoban" and s.rollout_filter_mode == "softmax" for s in filtering):
         limits.append(
             "Softmax depends on the scale of the rewards. Where they are 0 or 1, top-p 0.9 drops "
             "at most one group in eight, so little can change. Sokoban's are ten times as large."
