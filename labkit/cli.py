@@ -215,7 +215,7 @@ def compare(
     name: Name = None,
 ) -> None:
     """One report over any runs of a lab: what differs, the curves, and the table."""
-    from labkit.reports.tables import differences_table
+    from labkit.reports.design import differences_table
     from labkit.studies.comparison import comparison
 
     target = comparison(runs, out, name)

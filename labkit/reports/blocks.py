@@ -84,7 +84,8 @@ class Table:
             row[0] = f'<span style="color:{colour or "transparent"}">●</span>&nbsp;{row[0]}'
         body = "".join(_row("td", row, kinds) for row in rows)
         width = " wide" * (frame.shape[1] > _ROOMY_COLUMNS)
-        table = f'<div class="table{width}"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+        table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+        table = f'<div class="table{width}">{table}</div>'
         caption = safe_html(self.caption)
         if self.folded:
             markup = f"<details><summary>{caption}</summary>{table}</details>"

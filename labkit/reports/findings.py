@@ -112,7 +112,7 @@ def leads(results: Results, findings: Sequence[Finding]) -> str | None:
     ]
     more = f"; and {len(named) - _MOST_LEADS} more" * (len(named) > _MOST_LEADS)
     return (
-        "Clear of zero alone, but not once adjusted, so worth more seeds: "
+        "Clear of zero alone, but not once adjusted, so worth a larger study: "
         f"{'; '.join(named[:_MOST_LEADS])}{more}."
     )
 
@@ -166,5 +166,6 @@ def _scores(group: Group, metric: str) -> Scores:
     if not items or not all(metric in table for table in items.values()):
         return Scores(group.values(metric))
     by_item = pd.DataFrame({seed: t.groupby("item")[metric].mean() for seed, t in items.items()})
+    by_item = by_item.dropna(how="all")  # items to which the metric does not apply
     shared = not by_item.isna().any(axis=None)
     return Scores(group.values(metric), by_item if shared else None)

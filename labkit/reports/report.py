@@ -10,6 +10,7 @@ import yaml
 from labkit.reports import charts, folder, tables
 from labkit.reports.blocks import Alert, Block, Bullets, Code, Text
 from labkit.reports.chart import Chart
+from labkit.reports.design import design_tables, differences_table
 from labkit.reports.findings import compute_findings, leads, sentences
 from labkit.reports.results import Results
 from labkit.reports.text import counted, duration, listed, setting_text
@@ -46,7 +47,7 @@ class Report:
 
     def differences(self) -> None:
         """The settings in which the arms differ, side by side."""
-        table = tables.differences_table(self._results)
+        table = differences_table(self._results)
         self.show(table or Text("These runs differ in no setting that they depend on."))
 
     def design(self) -> None:
@@ -63,14 +64,14 @@ class Report:
         if "study" in results.axes:  # a summary's axes are those of different studies
             studies = listed(list(dict.fromkeys(row.point["study"] for row in results.rows)))
             text = f"The runs of {studies}, at the {results.info.scale} scale."
-            summary, shared = tables.design_tables(results)
+            summary, shared = design_tables(results)
             self.show(
                 Text(text), dataclasses.replace(summary, caption="The arms", folded=True), shared
             )
             return
         baseline = f" The baseline is {results.info.arms[0]}." * (len(results.info.arms) > 1)
         text = f"{' × '.join(sizes)}, at the {results.info.scale} scale.{baseline}"
-        self.show(Text(text), *tables.design_tables(results))
+        self.show(Text(text), *design_tables(results))
 
     def show(self, *blocks: Block | Iterable[Block] | None) -> None:
         """Display charts, tables, text or media, passing over None. Charts go to figures/ too."""

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from labkit.errors import InputError
 from labkit.reports.text import setting_text
 from labkit.runs.checkpoints import Checkpoints
+from labkit.runs.settings import identity_rules
 from labkit.runs.spec import RunSpec
 from labkit.runs.stored import StoredRun
 from labkit.studies.layers import Layer
@@ -58,7 +59,9 @@ def inherited(run: StoredRun) -> Layer:
     lab's `arena` must still bring that arena's predator.
     """
     kind = run.lab.settings_type
-    values = run.settings.model_dump(mode="json", exclude=_NOT_INHERITED)
+    # A length that is outside identity only checks the others, which may be about to change.
+    checks = {name for name in run.lab.length_settings if not identity_rules(kind)[name].counts}
+    values = run.settings.model_dump(mode="json", exclude=_NOT_INHERITED | checks)
     wanted = kind(**values)
     for name in list(values):
         fewer = {other: value for other, value in values.items() if other != name}

@@ -67,7 +67,7 @@ CURVES = {
         "learning_rate": "Learning rate",
     },
 }
-LENGTH = ("curriculum",)
+LENGTH = ("curriculum", "total_iterations")
 
 
 def train(run: Run) -> dict[str, float]:

@@ -26,6 +26,8 @@ def contradictions(s: "Settings") -> Iterator[str]:
             yield (
                 f"{name} needs an entry for each phase of curriculum, or none: it has {count}, "
                 f"for {phases}"
+                + ". extra_phases appends phases with their entries"
+                * (count < phases)
             )
     for name in ["density_penalty_ramp_phases"] + ["penalty_gate_phases"] * s.penalty_gate:
         if (last := max(getattr(s, name), default=0)) > phases:

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from labkit.labs.fish.evaluation import HISTOGRAM_BIN
-from labkit.labs.fish.report import learners, pooled, short_label
+from labkit.labs.fish.report import learners, pooled
 from labkit.labs.fish.step_one import HEADING_BIN, SPEED_BIN
 from labkit.reports.blocks import Table
 from labkit.reports.canvas import GREY, add, new_figure, rounded
@@ -48,7 +48,7 @@ def probe_histograms(results: Results) -> Chart:
     for group in learners(results):
         if len(table := pooled(group, "probe_histograms")):
             fish = table.pivot_table("fish", "from_step", "step", aggfunc="sum")
-            shares[short_label(results, group)] = fish / fish.sum()
+            shares[group.label] = fish / fish.sum()
     figure = new_figure("Iteration", "Step of death", list(shares))
     # The survivors' bin would leave no colour for the others.
     top = max([0.01, *(s.to_numpy()[:-1].max(initial=0) for s in shares.values())])
@@ -71,7 +71,7 @@ def probe_histograms(results: Results) -> Chart:
 def headings(results: Results) -> Chart:
     """The original's polar histogram."""
     groups = learners(results)
-    figure = new_figure("", "", [short_label(results, group) for group in groups], polar=True)
+    figure = new_figure("", "", [group.label for group in groups], polar=True)
     for index, group in enumerate(groups):
         if len(caught := pooled(group, "step_one_deaths")):
             weights, _ = np.histogram(caught["heading"], [*_HEADINGS, 360], weights=caught["speed"])
@@ -97,7 +97,7 @@ def headings(results: Results) -> Chart:
 
 def base_rates(results: Results) -> Chart:
     groups = learners(results)
-    titles = [short_label(results, group) for group in groups]
+    titles = [group.label for group in groups]
     figure = new_figure(_HEADING_TITLE, "Share", titles)
     for index, group in enumerate(groups):
         shares = _shares(group, ["heading_from"]).reindex(_HEADINGS, fill_value=0)
@@ -124,7 +124,7 @@ def clusters(results: Results) -> Table | None:
             colours.append(results.colour(group.arm))
             rows.append(
                 {
-                    "Arm": short_label(results, group),
+                    "Arm": group.label,
                     "Heading (°)": f"{heading}–{heading + HEADING_BIN}",
                     "Speed": f"{speed:.1f}–{speed + SPEED_BIN:.1f}",
                     "Share of deaths": f"{deaths:.1%}",
@@ -151,7 +151,7 @@ def pre_roll(results: Results) -> Chart:
                 y=rounded(table[column]),
                 mode="lines+markers",
                 line={"color": results.colour(group.arm), "width": 1.5},
-                name=short_label(results, group),
+                name=group.label,
             )
             add(figure, line, index)
     figure.update_xaxes(tickvals=list(range(0, 361, 90)))

@@ -32,10 +32,6 @@ def learners(results: Results) -> list[Group]:
     return [g for g in results.groups if g.done and g.done[0].settings.method == "ppo"]
 
 
-def short_label(results: Results, group: Group) -> str:
-    return group.label if len(results.by_point()) > 1 else group.arm
-
-
 def pooled(group: Group, name: str) -> pd.DataFrame:
     """One of a run's tables, over the finished seeds."""
     tables = [table for run in group.done if len(table := run.table(name))]
@@ -69,20 +65,16 @@ def ceiling(results: Results) -> dict[str, dict[str, object]]:
     }
 
 
-def learners(results: Results) -> list[str] | None:
+def learning_arms(results: Results) -> list[str] | None:
     """For `Report.findings`: how the scripts rank among themselves is not any study's question."""
-    return [g.arm for g in results.groups if g.runs[0].settings.method == "ppo"] or None
+    return [group.arm for group in learners(results)] or None
 
 
 def undecided(results: Results) -> Alert | None:
     labels = [
         group.label
-        for group in results.groups
-        if group.done
-        and all(
-            "entropy" in r.train_log and r.train_log["entropy"].iloc[-1] > _UNIFORM
-            for r in group.done
-        )
+        for group in learners(results)
+        if all(run.train_log["entropy"].iloc[-1] > _UNIFORM for run in group.done)
     ]
     if not labels:
         return None
@@ -255,7 +247,7 @@ def _by_learner(
 ) -> Table | None:
     groups = learners(results) if groups is None else groups
     rows = [
-        {"Arm": short_label(results, group)}
+        {"Arm": group.label}
         | {label: _cell(group, *measure) for label, measure in measures.items()}
         for group in groups
     ]

@@ -166,13 +166,14 @@ def evaluation_curve(results: Results, metric: str, with_oracle: bool = True) ->
     if not learners:
         return None
     count = min(learners[0].curve_episodes, learners[0].eval_episodes)
+    has_others = len(learners) < len(results.groups)
     ceiling = {"oracle": lambda run: run.items[f"oracle_{metric}"].head(count).mean()}
     return charts.curves(
         results,
         f"avg_{metric}",
         label,
-        f"{label} of PPO's likeliest action on the first {count:,} held-out questions. Dashed "
-        "lines are the other arms on the same questions.",
+        f"{label} of PPO's likeliest action on the first {count:,} held-out questions."
+        + " Dashed lines are the other arms on the same questions." * has_others,
         x_title="Training step",
         level=lambda run: run.items[metric].head(count).mean(),
         references=ceiling if with_oracle else None,
