@@ -37,7 +37,7 @@ def stream_math_problems(path: Path) -> Iterator[MathProblem]:
                 f"{place}: it has no text in 'query' or 'question'. Keys: {', '.join(record)}."
             )
         answer = _final_answer(solution, is_worked=record.get("answer") is None)
-        if not answer:
+        if answer.lower() in ("", "nan", "n/a"):
             raise InputError(
                 f"{place}: it has no final answer. Give a one-line 'answer', or a 'response' that "
                 "ends with 'The answer is: ...' or '#### ...'."

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
@@ -11,6 +12,8 @@ from labkit.errors import InputError
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 30
 _LARGEST_CELL = 1 << 26
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
 def table_records(
@@ -36,6 +39,10 @@ def table_records(
                 f"{path}, line {line}: it has more cells than the header. Put quotes around a "
                 f"cell that holds {separator!r}."
             )
+        if broken := next(filter(_SPREADSHEET_ERROR.fullmatch, cells), None):
+            raise InputError(f"{path}, line {line}: a cell holds the spreadsheet error {broken}")
+        if _TOTAL.fullmatch(next(filter(None, cells), "")):
+            raise InputError(f"{path}, line {line}: this looks like a row of totals. Remove it.")
         if any(cells) and [cell.lower() for cell in cells] != header:  # joined files repeat it
             yield line, {name: cell for name, cell in zip(header, cells, strict=False) if cell}
 

@@ -91,9 +91,17 @@ def test_files_read_alike_however_they_were_saved(tmp_path, monkeypatch, content
         (json.dumps(official(1)).encode("utf-16")[:-1], "cut off"),
         (b'question,answer,context\nWhy?,So,"[[""A"", [""It is"', "line 2.*cut off or broken"),
         (b"question,answer,context\nWhy?,,Text.", r"\(line 2\): it has no 'answer'"),
+        (
+            b"question,answer,context\nWhy?,#REF!,Text.",
+            "line 2: a cell holds the spreadsheet error",
+        ),
+        (
+            b"question,answer,context\nWhy?,1,Text.\nTotal,1,1",
+            "line 3: this looks like a row of totals",
+        ),
         (b"question,answer\nWhy?,So", "it has no 'context'"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_file_gets_its_cause_and_place(tmp_path, content, message):
     (tmp_path / "bad.json").write_bytes(content)

@@ -65,7 +65,7 @@ class PipelineSettings(SettingsGroup):
     reader: str = setting("google/flan-t5-small", "A T5 model: a hub name or folder.", hub=True)
     reranker: str | None = setting(
         "cross-encoder/ms-marco-MiniLM-L6-v2",
-        "A cross-encoder: a hub name or folder. null: no action reranks, for a third of the work.",
+        "A cross-encoder: a hub name or folder. null: no action reranks, for far less work.",
         hub=True,
     )
     multi_query: bool = setting(
