@@ -89,6 +89,10 @@ def test_every_notebook_executes_at_smoke_scale(tmp_path, lab):
         outputs = [output for cell in cells for output in cell.get("outputs", [])]
         assert {output.output_type for output in outputs} == {"display_data"}, folder.name
         assert list(folder.glob("figures/*.pdf"))
+        shown = "".join(output.data.get("text/html", "") for output in outputs)
+        heading = (folder / "summary.tex").read_text(encoding="utf-8").split("\\toprule\n")[1]
+        columns = heading.partition(" \\\\")[0].split(" & ")
+        assert all(f">{name}<" in shown for name in columns if re.fullmatch(r"[\w ,]+", name))
         assert not pd.read_csv(folder / "summary.csv")["seeds"].ne(2).any()
 
 

@@ -34,8 +34,7 @@ def write_tables(results: Results) -> None:
     info = results.info
     write_csv(info.folder / "results.csv", results.table())
     write_csv(info.folder / "summary.csv", results.summary())
-    frame = summary_frame(results, list(results.metrics))
-    write_text(info.folder / "summary.tex", latex(frame, 1 + len(results.axes)))
+    write_latex(results, read_card(results).get("tabled", list(results.metrics)))
     runs = [[run.state, run.stale, run.record.get("token")] for run in results.runs]
     card = {
         "study": info.study,
@@ -53,6 +52,13 @@ def write_tables(results: Results) -> None:
     if read_card(results).get("runs_digest") != card["runs_digest"]:
         card["findings"] = []
     update_card(results, **card)
+
+
+def write_latex(results: Results, metrics: Sequence[str]) -> None:
+    frame = summary_frame(results, [name for name in metrics if name in results.metrics])
+    text_columns = 1 + len(results.axes) - len(results.idle_axes)
+    table = latex(frame.drop(columns=results.idle_axes), text_columns)
+    write_text(results.info.folder / "summary.tex", table)
 
 
 def read_card(results: Results) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Report:
 
     def __init__(self, results: Results) -> None:
         self._results = results
+        self._tabled: list[str] = []
 
     def overview(self) -> None:
         """What a reader must know first: unfinished and stale runs, warnings, and notes."""
@@ -92,12 +93,15 @@ class Report:
         metrics: Sequence[str] | None = None,
         references: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        """Mean ± s.d. over seeds.
+        """Mean ± s.d. over seeds. The metrics that a report tables are those of summary.tex.
 
         references: further rows, such as a ceiling or a published figure, as label -> values by
             metric and grid axis.
         """
         shown = self._known(self._results.metrics if metrics is None else metrics)
+        self._tabled += [name for name in shown if name not in self._tabled]
+        folder.write_latex(self._results, self._tabled)
+        folder.update_card(self._results, tabled=self._tabled)
         self.show(tables.summary_table(self._results, shown, references or {}))
 
     def findings(
