@@ -18,4 +18,4 @@ for lab in lab_names():
     shutil.copyfile(results.info.folder / "report.ipynb", HERE / f"{lab}.ipynb")
 
 fish = figures_in(nbformat.read(HERE / "fish.ipynb", as_version=4))
-save_figure(fish["eval_avg_final_survival"], HERE / "fish.png")
+save_figure(fish["train_survival_rate"], HERE / "fish.png")

@@ -138,4 +138,4 @@ class Media:
         else:
             element = f'<img {attributes} alt="{escape(self.caption)}">'
         caption = f'<figcaption class="caption">{safe_html(self.caption)}</figcaption>'
-        return _bundle(f"<figure>{element}{caption}</figure>", self.caption)
+        return _bundle(f'<figure class="media">{element}{caption}</figure>', self.caption)

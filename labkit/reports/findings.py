@@ -112,7 +112,7 @@ def leads(results: Results, findings: Sequence[Finding]) -> str | None:
     ]
     more = f"; and {len(named) - _MOST_LEADS} more" * (len(named) > _MOST_LEADS)
     return (
-        "Clear of zero alone, but not once adjusted, so worth a larger study: "
+        "These would be detectable if tested alone, and may be worth a larger study: "
         f"{'; '.join(named[:_MOST_LEADS])}{more}."
     )
 

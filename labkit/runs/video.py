@@ -16,6 +16,7 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
                 str(path),
                 frame.shape[1::-1],
                 fps=fps,
+                quality=3,  # reports embed their clips, and flat drawings bear it well
                 macro_block_size=2,
                 output_params=["-preset", "veryfast", "-threads", "1", "-movflags", "+faststart"],
             )

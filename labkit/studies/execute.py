@@ -83,6 +83,8 @@ def _kernel_manager(folder: str, environment: Mapping[str, str]) -> type[AsyncKe
                     "-P",
                     "-m",
                     "labkit.studies.kernel",
+                    # Closing a kernel interrupts it first, which it may log as an error.
+                    "--log-level=CRITICAL",
                     "-f",
                     "{connection_file}",
                 ],

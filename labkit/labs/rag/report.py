@@ -61,9 +61,10 @@ def setup(results: Results) -> Iterator[Block]:
 
 
 def _data_text(s: Settings) -> str:
+    training, held_out = _source(s.dataset), _source(s.eval_dataset or s.dataset)
     return (
-        f"{s.sample:,} training questions come from {_source(s.dataset)}, and "
-        f"{s.eval_episodes:,} held-out ones from {_source(s.eval_dataset or s.dataset)}."
+        f"{s.sample:,} training questions come from {training}, and {s.eval_episodes:,} held-out "
+        f"ones from {'the same' if held_out == training else held_out}."
     )
 
 
@@ -197,6 +198,7 @@ def choices(results: Results) -> Iterator[Chart]:
                 charts.add_bars(
                     figure, panel, group.arm, results.colour(group.arm), pd.DataFrame(shares)
                 )
+        figure.update_yaxes(range=[0, 1.03])
         caption = label_text("The settings chosen", groups[0].point)
         yield Chart(
             f"choices_{index + 1}" if index else "choices",

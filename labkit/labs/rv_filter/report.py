@@ -150,7 +150,8 @@ def effect_by_slip(results: Results) -> Chart:
 
 def _effect(results: Results, x_title: str, x_of: Callable[[StoredRun], float]) -> go.Figure:
     """Each seed's success less that of the same seed of the baseline."""
-    figure, by_arm = new_figure(x_title, "Change in success"), collections.defaultdict(list)
+    figure = new_figure(x_title, "Change in success")
+    by_arm: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     for baseline, *others in results.by_point():
         for group in others:
             changes = (group.values("success") - baseline.values("success")).dropna()
