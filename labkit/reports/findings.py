@@ -104,7 +104,7 @@ def leads(results: Results, findings: Sequence[Finding]) -> str | None:
         return None
     several = len({finding.metric for finding in findings}) > 1
     named = [
-        f"{f.subject} − {f.reference} "
+        f"{f.subject} − {f.reference} = "
         + number(f.difference.mean, results.metrics[f.metric].digits, signed=True)
         + f" in {results.metrics[f.metric].label}" * several
         + f" ({f.where})" * bool(f.where)

@@ -89,7 +89,7 @@ def test_a_difference_that_the_adjustment_hides_is_a_lead_and_fewer_subjects_fin
     assert sentences(results, found) == [
         "Score: near, x, y and z show no detectable difference from base."
     ]
-    assert leads(results, found).endswith("worth a larger study: near − base +1.000.")
+    assert leads(results, found).endswith("worth a larger study: near − base = +1.000.")
     (alone,) = compute_findings(results, ["score"], subjects=["near"])
     assert (alone.verdict, leads(results, [alone])) == ("better", None)
 
