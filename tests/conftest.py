@@ -56,7 +56,7 @@ def checkout(tmp_path):
     (root / "params/toy/scales.yaml").write_text("quick: {tensorboard: false}\nfull: {steps: 20}\n")
     (root / "params/toy/main.yaml").write_text(TOY_PARAMS)
     notebook = nbformat.read(ROOT / "notebooks/rag/main.ipynb", as_version=4)
-    parameters = next(cell for cell in notebook.cells if cell.metadata.get("tags"))
+    parameters = next(c for c in notebook.cells if "parameters" in c.metadata.get("tags", []))
     parameters.source = parameters.source.replace("rag/main", "toy/main")
     title = nbformat.v4.new_markdown_cell("# Does a shift help?")
     notebook.cells = [title, parameters, nbformat.v4.new_code_cell(TOY_REPORT)]

@@ -19,14 +19,14 @@ PALETTE = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class StudyInfo:
     study: str
     question: str
-    scale: str = ""  # a comparison has none
+    scale: str  # a comparison has none
     name: str
-    notes: Sequence[str] = ()
-    notices: Sequence[str] = ()
+    notes: Sequence[str]
+    notices: Sequence[str]
     parameters: Mapping[str, Any]  # what the user gave, as a params file would hold it
     arms: Sequence[str]  # the first is the baseline
     out: Path

@@ -60,7 +60,10 @@ def comparison(
     info = StudyInfo(
         study=study,
         question=f"How do {listed(arms)} compare?" if len(arms) > 1 else f"How did {arms[0]} do?",
+        scale="",
         name=name or "",
+        notes=[],
+        notices=[],
         parameters={"runs": references} | ({"name": name} if name else {}),
         arms=arms,
         out=folder,

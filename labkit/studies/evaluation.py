@@ -56,7 +56,10 @@ def plan_evaluation(reference: str, options: Params) -> Plan:
     info = StudyInfo(
         study=study,
         question=f"How does {named.label} score under other settings?",
+        scale="",
         name=name,
+        notes=[],
+        notices=[],
         parameters={"runs": [",".join(spec.id for spec in specs)]},
         arms=[arm],
         out=out,
