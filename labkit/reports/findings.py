@@ -12,6 +12,7 @@ from labkit.reports.text import listed, number, point_text, setting_text
 
 NO_DIFFERENCE = "no detectable difference"
 _MOST_LEADS = 4
+_MOST_IN_BRIEF = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,16 @@ def sentences(results: Results, findings: Sequence[Finding]) -> list[str]:
         f"{results.metrics[metric].label}{_where_text(wheres, everywhere)}: {claim}."
         for (metric, claim), wheres in places.items()
     ]
+
+
+def in_brief(results: Results, findings: Sequence[Finding], said: Sequence[str]) -> list[str]:
+    """For the top of the page: all that is said, or, if that is long, what was detected."""
+    if len(said) <= _MOST_IN_BRIEF:
+        return list(said)
+    detected = sentences(results, [f for f in findings if f.verdict != NO_DIFFERENCE])
+    quiet = sum(finding.verdict == NO_DIFFERENCE for finding in findings)
+    tally = f"Comparisons with {NO_DIFFERENCE}: {quiet} of {len(findings)}. Findings has them all."
+    return [*(detected if len(detected) < _MOST_IN_BRIEF else []), tally]
 
 
 def _where_text(places: Sequence[str], everywhere: set[str]) -> str:

@@ -11,7 +11,7 @@ from labkit.reports import charts, folder, tables
 from labkit.reports.blocks import Alert, Block, Bullets, Code, Text
 from labkit.reports.chart import Chart
 from labkit.reports.design import design_tables, differences_table
-from labkit.reports.findings import compute_findings, leads, sentences
+from labkit.reports.findings import compute_findings, in_brief, leads, sentences
 from labkit.reports.results import Results
 from labkit.reports.text import counted, duration, listed, setting_text
 
@@ -126,7 +126,8 @@ class Report:
         chosen = self._known(list(results.metrics)[:1] if metrics is None else metrics)
         found = compute_findings(results, chosen, against, against_metrics, along, subjects)
         said = sentences(results, found) + list(filter(None, [leads(results, found)]))
-        folder.update_card(results, findings=said, headline=folder.headline(results, chosen))
+        brief = in_brief(results, found, said)
+        folder.update_card(results, findings=brief, headline=folder.headline(results, chosen))
         if not found:
             self.show(
                 Text("There is no verdict: it takes two finished arms with a seed in common.")

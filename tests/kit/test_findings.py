@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from labkit.reports.findings import NO_DIFFERENCE, compute_findings, leads, sentences
+from labkit.reports.findings import NO_DIFFERENCE, compute_findings, in_brief, leads, sentences
 from labkit.reports.results import Results, Row, StudyInfo
 from labkit.reports.statistics import Scores, paired_difference
 from labkit.runs import Metric
@@ -92,6 +92,17 @@ def test_a_difference_that_the_adjustment_hides_is_a_lead_and_fewer_subjects_fin
     assert leads(results, found).endswith("worth a larger study: near − base = +1.000.")
     (alone,) = compute_findings(results, ["score"], subjects=["near"])
     assert (alone.verdict, leads(results, [alone])) == ("better", None)
+
+
+def test_long_findings_are_cut_to_what_was_detected():
+    scores = {"base": [[0], [0], [0]], "far": [[9], [9.1], [9.2]], "same": [[-1], [0], [1]]}
+    results = results_of(scores, with_items=False)
+    found = compute_findings(results, ["score"])
+    assert in_brief(results, found, ["short"] * 8) == ["short"] * 8
+    assert in_brief(results, found, ["long"] * 9) == [
+        "Score: far is better than base.",
+        "Comparisons with no detectable difference: 1 of 2. Findings has them all.",
+    ]
 
 
 def test_over_seeds_alone_the_interval_is_scipys_paired_t():
