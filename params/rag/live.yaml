@@ -2,6 +2,9 @@
 # Use --jobs 1: latency is clocked, so runs side by side would slow one another.
 study: rag/main
 name: live
+notes: >-
+  Nothing is learned here. One random policy is scored on the stored outcomes and by live calls, to
+  see whether they agree.
 arms:
   stored: {method: random}
   live: {method: random, live: true}
