@@ -120,14 +120,7 @@ class T5Decoder:
         self._prompt_of_row = torch.arange(len(encodings), device=encodings[0].device)
         self._bias = self._blocks[0][0].SelfAttention.compute_bias(max_new_tokens, max_new_tokens)
         self._past: list[tuple[Tensor, ...]] = [() for _ in self._blocks]
-        # Each block keeps each prompt's keys and values, (1, heads, prompt length, head width).
-        self._memory = [
-            [
-                (self._heads(attention.k(encoding)), self._heads(attention.v(encoding)))
-                for encoding in encodings
-            ]
-            for attention in (block[1].EncDecAttention for block in self._blocks)
-        ]
+        self._encodings = [encoding[None, None] for encoding in encodings]
 
     def branch(self, parents: Tensor) -> None:
         self._prompt_of_row = self._prompt_of_row[parents]
@@ -143,14 +136,9 @@ class T5Decoder:
         hidden = model.decoder.embed_tokens(tokens)
         for index, (own, cross, feed_forward) in enumerate(self._blocks):
             hidden = hidden + self._attend_to_answer(index, own.layer_norm(hidden), position)
-            queries = cross.EncDecAttention.q(cross.layer_norm(hidden)).split(counts)
-            memory = [self._memory[index][prompt] for prompt in prompts]
-            attended = [
-                scaled_dot_product_attention(self._heads(query), keys, values, scale=1.0)
-                for query, (keys, values) in zip(queries, memory, strict=True)
-            ]
-            joined = torch.cat(attended, dim=2)[0].transpose(0, 1).flatten(1)
-            hidden = feed_forward(hidden + cross.EncDecAttention.o(joined))
+            normed = cross.layer_norm(hidden)
+            hidden = hidden + self._attend_to_prompt(cross.EncDecAttention, normed, prompts, counts)
+            hidden = feed_forward(hidden)
         hidden = model.decoder.final_layer_norm(hidden)
         if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings):
             hidden = hidden * config.d_model**-0.5
@@ -169,6 +157,22 @@ class T5Decoder:
         attended = scaled_dot_product_attention(query, keys, values, bias, scale=1.0)
         return attention.o(attended.flatten(1))
 
-    def _heads(self, rows: Tensor) -> Tensor:
-        """Reshape (rows, heads × width) to (1, heads, rows, width)."""
-        return rows.view(1, len(rows), self._model.config.num_heads, -1).transpose(1, 2)
+    def _attend_to_prompt(
+        self, attention: Any, hidden: Tensor, prompts: Sequence[int], counts: Sequence[int]
+    ) -> Tensor:
+        """Let the rows attend to their prompts. Each of `prompts` has its count of rows in turn.
+
+        An answer is far shorter than its prompt. So the key and value projections are applied to
+        each query and its result, which gives the same as applying them to every prompt token.
+        """
+        heads, width = self._model.config.num_heads, hidden.shape[1]
+        to_keys, to_values = (f.weight.view(heads, -1, width) for f in (attention.k, attention.v))
+        queries = attention.q(hidden).view(len(hidden), heads, -1)
+        queries = torch.einsum("rhk,hkw->rhw", queries, to_keys)
+        encodings = [self._encodings[prompt] for prompt in prompts]
+        attended = [
+            scaled_dot_product_attention(query.reshape(1, 1, -1, width), each, each, scale=1.0)
+            for query, each in zip(queries.split(counts), encodings, strict=True)
+        ]
+        joined = torch.cat(attended, dim=2).reshape(len(hidden), heads, width)
+        return attention.o(torch.einsum("rhw,hkw->rhk", joined, to_values).flatten(1))
