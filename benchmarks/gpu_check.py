@@ -25,6 +25,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from gpu_check_reader import check_reader, save_reader, time_reader
 from rv_filter_workload import Problem, Workload
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -344,19 +345,27 @@ def main() -> int:
     card = torch.cuda.get_device_name() if device == "cuda" else "none, so this is a dry run"
     record("machine", {"gpu": card, "python": sys.version.split()[0], **versions})
     passed: list[bool] = []
+    checks_finished = False
     try:
+        with tempfile.TemporaryDirectory() as folder:
+            save_reader(folder, device)
+            passed.append(attempt("reader", functools.partial(check_reader, folder, device)))
+            if all(passed):
+                passed.append(attempt("answers", functools.partial(time_reader, folder, device)))
         for size in options.sizes:
             with tempfile.TemporaryDirectory() as folder:
-                bench, is_first = Bench(size, folder, device), not passed
-                passed = passed or [attempt(*check) for check in checks(bench)]
+                bench, is_first = Bench(size, folder, device), not checks_finished
+                if is_first:
+                    passed += [attempt(*check) for check in checks(bench)]
+                    checks_finished = True
                 if not all(passed):
-                    print("A check failed, so nothing is timed.")
+                    print("A check failed, so nothing more is timed.")
                     break
                 passed += [attempt(*timing) for timing in timings(bench, is_first)]
     except Deadline:
-        record("deadline", {"checks_finished": bool(passed)})
+        record("deadline", {"checks_finished": checks_finished})
     signal.alarm(0)
-    return 0 if passed and all(passed) else 1
+    return 0 if checks_finished and all(passed) else 1
 
 
 if __name__ == "__main__":
