@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 from labkit import __version__, terminal
 from labkit.errors import InputError, InputWarning
 from labkit.files import DISK_ERRORS
+from labkit.garbage import collect_less
 
 if TYPE_CHECKING:
     from labkit.studies.plan import Plan
@@ -588,6 +589,7 @@ def _show_warning(message: object, category: type[Warning], *where: Any, **more:
 
 
 def main() -> None:
+    collect_less()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     warnings.showwarning = _show_warning

@@ -13,8 +13,8 @@ from typing import Any
 import nbformat
 
 from labkit.files import read_json
-from labkit.reports.blocks import safe_markdown
-from labkit.reports.chart import FIGURE_TYPE, figures_in, save_figure
+from labkit.reports.blocks import FIGURE_TYPE, safe_markdown
+from labkit.reports.chart import figures_in, save_figure
 from labkit.reports.folder import CARD
 from labkit.reports.opening import answer_block
 from labkit.reports.text import listed

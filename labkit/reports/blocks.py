@@ -17,6 +17,8 @@ _LONGEST_NUMBER = 28  # This many characters hold a number and its spread.
 _ROOMY_COLUMNS = 6
 
 Bundle = dict[str, Any]  # Each MIME type has its content.
+#: A chart's data has a type of its own, since plotly's would make JupyterLab drop the caption.
+FIGURE_TYPE = "application/vnd.labkit.figure+json"
 
 
 class Block(Protocol):

@@ -20,12 +20,9 @@ from labkit.csv_text import table_text
 from labkit.errors import InputError, InputWarning
 from labkit.files import atomic_path, safe_name
 from labkit.reports import static
-from labkit.reports.blocks import Bundle, Text, safe_html
+from labkit.reports.blocks import FIGURE_TYPE, Bundle, Text, safe_html
 from labkit.reports.drawable import left_out
 from labkit.reports.generated import write_generated
-
-#: A chart's data has a type of its own, since plotly's would make JupyterLab drop the caption.
-FIGURE_TYPE = "application/vnd.labkit.figure+json"
 
 # The picture stays wherever scripts don't run, and in a narrow window, where plotly's text would
 # overprint. report.html has plotly.js inside it; a live notebook fetches it, as a module so that a

@@ -11,8 +11,7 @@ import nbformat
 from nbconvert.filters.ansi import strip_ansi
 
 from labkit.files import safe_name
-from labkit.reports.blocks import fenced, safe_markdown
-from labkit.reports.chart import FIGURE_TYPE
+from labkit.reports.blocks import FIGURE_TYPE, fenced, safe_markdown
 from labkit.reports.command import changed_settings, command
 from labkit.reports.generated import write_generated
 

@@ -19,8 +19,7 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from plotly.offline import get_plotlyjs
 
 from labkit.files import safe_name
-from labkit.reports.blocks import Answer, safe_markdown
-from labkit.reports.chart import FIGURE_TYPE
+from labkit.reports.blocks import FIGURE_TYPE, Answer, safe_markdown
 from labkit.reports.folder import files_of, read_card, templates, update_card
 from labkit.reports.generated import index_path, write_generated
 from labkit.reports.journal import write_markdown

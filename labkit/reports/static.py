@@ -23,11 +23,13 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from matplotlib import dates, font_manager, ticker
+from matplotlib import dates, ticker
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
+from labkit.reports import fonts
 from labkit.reports.drawable import drawable
 
 COLUMN_INCHES = 3.4
@@ -37,7 +39,6 @@ _LONG_LABEL = 32
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.]+)?")
 _DASHES = {"dash": "--", "dot": ":", "dashdot": "-.", "longdash": "--"}
 _SYMBOLS = {"square": "s", "diamond": "D", "x": "X", "cross": "P", "star": "*", "triangle-up": "^"}
-_WIDE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei")
 
 Spec = Mapping[str, Any]
 
@@ -58,7 +59,7 @@ def pdf(figure: go.Figure, path: Path) -> None:
     longest = max((len(line) for text in ticks for line in text.split("<br>")), default=0)
     # Several panels, or long labels beside one, leave room only for small type.
     is_tight = _panels(figure)["columns"] > 1 or longest > _LONG_LABEL
-    with _style(5 if is_tight else 7, figure):
+    with _style(5 if is_tight else 7, figure, for_pdf=True):
         width = figure.layout.width
         per_inch = width / COLUMN_INCHES if width else 190 if is_tight else 150
         size = (COLUMN_INCHES, _height(figure) / per_inch)
@@ -75,13 +76,12 @@ def _height(figure: go.Figure) -> float:
 
 
 @contextlib.contextmanager
-def _style(font_size: float, figure: go.Figure) -> Iterator[None]:
+def _style(font_size: float, figure: go.Figure, for_pdf: bool = False) -> Iterator[None]:
     layout = figure.layout
     ink = _colour(layout.font.color or "black")
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
-    installed = {font.name for font in font_manager.fontManager.ttflist}
     options: Any = {
-        "font.family": ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)],
+        "font.family": fonts.families(for_pdf),
         "font.size": font_size * (layout.font.size or _USUAL_FONT) / _USUAL_FONT,
         **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), ink),
         "figure.facecolor": _colour(layout.paper_bgcolor or "white"),
@@ -181,6 +181,9 @@ def _draw(
             frameon=False,
             title=unescape(layout.get("legend", {}).get("title", {}).get("text", "")) or None,
         )
+    # With its layout engine still in place, saving would draw the whole figure twice.
+    ConstrainedLayoutEngine().execute(canvas)
+    canvas.set_layout_engine(None)
     return canvas
 
 

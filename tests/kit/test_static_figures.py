@@ -6,6 +6,7 @@ import plotly.express as px
 import plotly.graph_objects as go
 import plotly.io as pio
 import pytest
+from fontTools import subset
 from PIL import Image
 from plotly.subplots import make_subplots
 
@@ -99,3 +100,17 @@ def test_restyling_is_kept_or_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="can't draw a pie trace"):
         save_figure(go.Figure(go.Pie(values=[1, 2])), "pie.pdf")
     assert not list(tmp_path.glob("*pie*"))
+
+
+@pytest.mark.parametrize(("title", "needs_whole_font"), [("Loss − 1", False), ("Loss λ", True)])
+def test_a_pdf_is_cut_from_the_whole_font_only_for_a_rare_character(
+    tmp_path, monkeypatch, title, needs_whole_font
+):
+    opened, load = [], subset.load_font
+    save_figure(go.Figure(go.Bar(y=[1])), tmp_path / "first.pdf")  # This makes the small font.
+    monkeypatch.setattr(
+        subset, "load_font", lambda file, *a, **k: opened.append(str(file)) or load(file, *a, **k)
+    )
+    save_figure(go.Figure(go.Bar(y=[1]), {"title": title}), tmp_path / "figure.pdf")
+    assert any("labkit-dejavu" in name for name in opened)
+    assert any(name.endswith("DejaVuSans.ttf") for name in opened) == needs_whole_font

@@ -7,6 +7,8 @@ from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
 
+from labkit.garbage import collect_less
+
 
 class BatchKernel(IPKernelApp):
     def init_iopub(self, context: Any) -> None:
@@ -23,6 +25,7 @@ def _end_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
+    collect_less()
     batch = int(os.environ.get("JPY_PARENT_PID", os.getppid()))
     if os.name == "posix":
         threading.Thread(target=_end_with, args=(batch,), daemon=True).start()
