@@ -81,7 +81,7 @@ class Report:
             )
             sizes.append(f"{axis} ({', '.join(values)})")
         if any(claim.looks for claim in results.info.claims):
-            sizes.append(f"seeds added as the claims needed them (up to {len(seeds)})")
+            sizes.append(f"seeds added as the claims needed them ({len(seeds)} in all)")
         else:
             sizes.append(f"{counted(len(seeds), 'seed')} ({', '.join(seeds)})")
         if "study" in results.axes:  # A summary's axes are those of different studies.
