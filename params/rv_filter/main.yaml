@@ -1,11 +1,15 @@
 study: rv_filter/main
+settings:
+  # With one update a step, the seeds differ less, so fewer are needed. It was chosen on other seeds.
+  quick: {ppo_mini_batch_size: 128}
+  full: {}
 arms:
   nofilter: {rollout_filter_value: 1.0}
   filter: {rollout_filter_value: 0.9}
 seeds:
   quick: auto
   full: [0]
-max_seeds: 12
+max_seeds: 15
 claims:
   - metric: success
     arm: filter

@@ -8,6 +8,7 @@ settings:
   total_training_steps: 40
   env_groups: 4
   group_size: 8
+  ppo_mini_batch_size: 32
   learning_rate: 0.0002
   entropy_coeff: 0.0
   val_problems: 200

@@ -7,6 +7,7 @@ settings:
   task: mixed
   total_training_steps: 20
   group_size: 8
+  ppo_mini_batch_size: 32
   learning_rate: 0.0002
   val_problems: 256
   val_freq: 20

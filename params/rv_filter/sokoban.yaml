@@ -5,4 +5,5 @@ settings:
   task: sokoban
   total_training_steps: 300
   val_freq: 30
+  ppo_mini_batch_size: 32
 seeds: [0, 1, 2, 3, 4]
