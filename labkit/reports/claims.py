@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -195,7 +194,8 @@ def answer(results: Results, finding: Finding) -> str:
         if count:
             parts.append(f"{name} collapsed in {counted(count, 'run')}, far from its usual score.")
     # A sentence may begin with an arm's label.
-    return " ".join(re.sub("^the ", "The ", part) for part in parts if part)
+    labels = tuple(results.info.about.labels.values())
+    return " ".join(p[0].upper() + p[1:] if p.startswith(labels) else p for p in parts if p)
 
 
 def _why_empty(results: Results, finding: Finding) -> str:
