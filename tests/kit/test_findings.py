@@ -1,3 +1,4 @@
+import dataclasses
 import types
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from scipy import stats
 
 from labkit.reports import charts, claims, static
+from labkit.reports.about import About
 from labkit.reports.blocks import Answer
 from labkit.reports.findings import (
     NO_DIFFERENCE,
@@ -152,6 +154,15 @@ def test_long_findings_are_cut_to_what_was_detected():
 )
 def test_a_claim_is_answered_in_words(new, margin, expected):
     assert expected in claimed({"old": column(*[0] * 5), "new": column(*new)}, margin)[2]
+
+
+def test_a_sentence_that_begins_with_a_label_has_a_capital():
+    scores = {"old": column(*[0] * 5), "new": column(9, 9.1, 9.2, 9.3, -5)}
+    results, finding, _ = claimed(scores, 0.5)
+    info = dataclasses.replace(results.info, about=About(labels={"new": "warm training"}))
+    text = claims.answer(Results(info, results.lab, results.rows), finding)
+    assert "whether warm training (new) differs" in text
+    assert ". Warm training (new) collapsed in 1 run" in text
 
 
 def test_a_claim_between_two_metrics_of_one_arm_names_both():
