@@ -12,6 +12,7 @@ from typing import Any
 
 import nbformat
 
+from labkit import Study
 from labkit.files import read_json
 from labkit.reports.blocks import FIGURE_TYPE, safe_markdown
 from labkit.reports.chart import figures_in, save_figure
@@ -42,7 +43,10 @@ def finished_reports() -> Iterator[tuple[Path, dict[str, Any]]]:
         is_shipped = card["parameters"].keys() <= {"study", "scale", "seeds", "arms"}
         is_whole = card["state"] == "done" and card.get("rendered_digest") == card["runs_digest"]
         is_sound = not (card["stale"] or card.get("notebook_error"))
-        if is_shipped and is_whole and is_sound and card["scale"] in scales:
+        if not (is_shipped and is_whole and is_sound and card["scale"] in scales):
+            continue
+        # A report from before the study's settings were changed lies in another folder.
+        if Study(**card["parameters"]).results().info.folder.name == file.parent.name:
             yield file.with_name("report.ipynb"), card
 
 
