@@ -201,6 +201,17 @@ def test_a_reranker_with_two_labels_ranks_as_with_one(tmp_path, labels, signs):
     assert one.count_cut("Where do otters live?", passages) == 1
 
 
+def test_a_reranker_in_bfloat16_gives_nearly_the_same_scores():
+    passages = untitled("It rains.", "Otters live in rivers.", "Otters eat fish.")
+    pairs = [("Where do otters live?", passage) for passage in passages]
+    exact = Reranker(Settings().reranker).score(pairs)
+    rounded = Reranker(Settings().reranker, precision="bfloat16").score(pairs)
+    assert rounded == pytest.approx(exact, abs=0.15)
+    assert list(rounded) != list(exact)
+    with pytest.raises(InputError, match="float32 or bfloat16, but is 'int8'"):
+        Reranker(Settings().reranker, precision="int8")
+
+
 def test_a_reranker_whose_labels_are_unclear_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate("abc"))}))
     with pytest.raises(InputError, match="has 3 labels"):

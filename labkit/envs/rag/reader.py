@@ -65,12 +65,17 @@ def load_reader(
     "float32" or "bfloat16". A causal model on a GPU uses 16 bits in either case.
     """
     check_template(template)
-    if precision not in _DTYPES:
-        raise InputError(f"precision must be float32 or bfloat16, but is {precision!r}.")
+    dtype = dtype_of(precision)
     folder = hub.model_folder(str(model), "reader")
     kind = CausalReader if is_causal(folder / "config.json", str(model)) else T5Reader
     with hub.quiet_loading():
-        return kind(folder, device, template, max_prompt_tokens, max_new_tokens, _DTYPES[precision])
+        return kind(folder, device, template, max_prompt_tokens, max_new_tokens, dtype)
+
+
+def dtype_of(precision: str) -> torch.dtype:
+    if precision not in _DTYPES:
+        raise InputError(f"precision must be float32 or bfloat16, but is {precision!r}.")
+    return _DTYPES[precision]
 
 
 class Reader(abc.ABC):

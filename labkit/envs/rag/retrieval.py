@@ -295,15 +295,21 @@ class Hybrid:
 
 
 class Reranker:
-    """A cross-encoder, given by its hub name or its folder."""
+    """A cross-encoder, given by its hub name or its folder, in "float32" or "bfloat16"."""
 
-    def __init__(self, model: str | os.PathLike[str], device: str = "cpu") -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], device: str = "cpu", precision: str = "float32"
+    ) -> None:
         from sentence_transformers import CrossEncoder
 
+        from labkit.envs.rag.reader import dtype_of
+
+        dtype = dtype_of(precision)
         folder = hub.model_folder(str(model), "reranker", also=_MODULE_WEIGHTS)
         self._label = relevant_label(folder / "config.json", str(model))
         with hub.quiet_loading():
             self._model = CrossEncoder(str(folder), device=device, max_length=MAX_PAIR_TOKENS)
+        self._model.to(dtype)
         # Pairs are sorted by length, so on a CPU small batches waste the least on padding.
         self._batch_size = 8 if device == "cpu" else 256
 

@@ -261,7 +261,9 @@ class Pipeline:
     def __init__(self, settings: Settings, device: str) -> None:
         self._settings = settings
         self.reader = CheckedReader(settings, device)
-        self._reranker = Reranker(settings.reranker, device) if settings.reranker else None
+        self._reranker = None
+        if settings.reranker:
+            self._reranker = Reranker(settings.reranker, device, settings.reranker_precision)
 
     def answer(self, question: str, action: Action, retriever: Retriever) -> Call:
         """Make one unbatched call that shares nothing with any other, as a deployed system does."""

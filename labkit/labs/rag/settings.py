@@ -201,6 +201,12 @@ class PipelineSettings(ReaderSettings):
         "which is far less work.",
         hub=True,
     )
+    reranker_precision: Literal["float32", "bfloat16"] = setting(
+        "float32",
+        "The reranker's number format. bfloat16 swaps passages whose scores are nearly equal. It "
+        "is quicker on the same CPUs as the reader's.",
+        legacy="float32",
+    )
     answers_per_temperature: int = setting(
         3, "The number of answers stored for each prompt at each temperature above 0.", ge=1, le=32
     )
@@ -504,7 +510,8 @@ def reads(settings: Settings) -> set[str]:
 
 def _evidence_reads(settings: Settings) -> set[str]:
     names = _fields(QuestionSettings) | {"method", "chooses"}
-    scoring = {"reranker"} if settings.pair_features == "cross_encoder" else set()
+    scores = settings.pair_features == "cross_encoder"
+    scoring = {"reranker", "reranker_precision"} if scores else set()
     if settings.method == "outcomes":
         return names | _fields(ReaderSettings) | {"candidates"}
     if settings.method == "features":

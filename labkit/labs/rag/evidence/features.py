@@ -37,7 +37,7 @@ def store_features(run: Run) -> dict[str, float]:
 def load_reranker(settings: Settings, device: str) -> Reranker | None:
     """Load the cross-encoder, if the features need it."""
     if settings.pair_features == "cross_encoder" and settings.reranker:
-        return Reranker(settings.reranker, device)
+        return Reranker(settings.reranker, device, settings.reranker_precision)
     return None
 
 
