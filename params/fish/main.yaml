@@ -29,9 +29,13 @@ settings:
   quick:
     <<: *recipe
     num_envs: 64
-    policy_hidden_sizes: "24,24"
-    learning_rate: 0.01
-    curriculum: "16:84"
+    policy_hidden_sizes: "16,16"
+    learning_rate: 0.02
+    batch_size: 4096  # The update's cost is mostly overhead for each minibatch.
+    gamma: 0.975
+    gae_lambda: 0.95
+    ent_coef: 0.02
+    curriculum: "16:48"
     multi_eval_interval: 4
     multi_eval_probe_episodes: 48
     multi_eval_probe_fish: 16

@@ -34,19 +34,20 @@ arms:
     reward: survival
     reward_scale: 0.02
   original_inputs: &inputs {neighbor_features: false, policy_inputs: egocentric}
-  original_network: &network {policy_hidden_sizes: "24,24", policy_activation: relu}
-  original_step_size: &step_size {learning_rate: 0.01, learning_rate_schedule: linear}
+  original_network: &network {policy_hidden_sizes: "16,16", policy_activation: relu}
+  original_step_size: &step_size {learning_rate: 0.02, learning_rate_schedule: linear}
   original_schedule: &schedule
     <<: *no_density
-    curriculum: "16:84"
+    curriculum: "16:48"
     num_envs: 64
     n_steps: 64
     stagger_arenas: true
     n_epochs: 1
     max_transitions_per_iteration: 65536
-    gamma: 0.985
-    gae_lambda: 0.9
-    ent_coef: 0.03
+    batch_size: 4096
+    gamma: 0.975
+    gae_lambda: 0.95
+    ent_coef: 0.02
     entropy_coef_schedule: ""
     final_policy: best_probe
     multi_eval_interval: 4

@@ -234,6 +234,12 @@ def test_tail_replays_are_the_scored_episodes_and_every_clip_plays(tmp_path, mon
     assert (facts["size"], facts["fps"], len(frames)) == ((200, 200), 10, 11)
     with Image.open(run.path / "media/survival.gif") as gif:
         assert gif.n_frames > 5
+        first = np.array(gif.convert("RGB"), int)
+        gif.seek(gif.n_frames - 1)
+        last = np.array(gif.convert("RGB"), int)
+    assert first[0, 0].min() > 250
+    blue_pixels = [(frame[..., 2] - frame[..., 0] > 100).sum() for frame in (first, last)]
+    assert blue_pixels[0] == 0 < blue_pixels[1]
 
 
 def test_the_default_reward_function_changes_nothing_and_a_wrong_shape_is_named(tmp_path):

@@ -367,9 +367,13 @@ def _record_survival_gif(run: Run, train_log: pd.DataFrame) -> None:
         canvas.draw()
         return np.array(canvas.buffer_rgba())[..., :3]
 
-    whole, empty = picture(True), picture(False)
+    # All frames share one palette, since choosing a palette is most of the work of a GIF.
+    both = Image.fromarray(np.vstack([picture(True), picture(False)])).quantize()
+    whole, empty = np.vsplit(np.array(both), 2)
     edges = np.linspace(axes.bbox.x0, axes.bbox.x1, _GIF_FRAMES).astype(int)
     first, *rest = (Image.fromarray(np.hstack([whole[:, :x], empty[:, x:]])) for x in edges)
+    for frame in (first, *rest):
+        frame.putpalette(both.getpalette() or [])
     with run.writing(SURVIVAL_GIF) as path:
         milliseconds = [100] * len(rest) + [2500]
         first.save(path, save_all=True, append_images=rest, duration=milliseconds, loop=0)
