@@ -11,6 +11,11 @@ claims:
     against: ppo
     margin: 0.02
     reason: Two more right answers in a hundred raise F1 by this much.
+  - metric: f1
+    arm: ppo_cross_encoder
+    against: best_fixed
+    margin: 0.02
+    reason: Two more right answers in a hundred raise F1 by this much.
 about:
   labels:
     best_fixed: the fitted rule
