@@ -158,4 +158,6 @@ def examples(results: Results) -> Iterator[Block]:
             f"{item['question']} The gold answer is “{item['gold']}”, and the policy's is "
             f"“{item['answer']}”."
         )
-        yield Table(pd.DataFrame(lines))
+        yield Table(
+            pd.DataFrame(lines), "The candidates for that question, in the order of the search."
+        )
