@@ -112,6 +112,13 @@ def test_the_lab_knows_which_methods_use_their_seed(tmp_path, method):
     assert uses_seed(settings) != first.equals(second)
 
 
+def test_another_reader_with_the_default_costs_is_warned_of():
+    larger = Settings(reader="google/flan-t5-base")
+    (warning,) = LAB.check(larger)
+    assert "flan-t5-base" in warning and "cost_per_prompt_token" in warning
+    assert LAB.check(larger.replace(cost_per_new_token=0.095)) == LAB.check(Settings()) == []
+
+
 def test_a_long_run_without_a_gpu_is_estimated_and_warned_of(monkeypatch):
     ((_, run),) = Study("rag/main", scale="colab").results().prerequisites
     monkeypatch.setattr("labkit.labs.rag.estimates._has_gpu", lambda: False)

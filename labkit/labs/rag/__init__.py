@@ -114,7 +114,7 @@ def weights_settings(file: str) -> dict[str, Any]:
 
 def check(settings: Settings) -> list[str]:
     """Refuse a reward or a local file that can't be used, and return any warnings."""
-    from labkit.labs.rag.estimates import missing_gpu_warnings
+    from labkit.labs.rag.estimates import cost_model_warnings, missing_gpu_warnings
     from labkit.labs.rag.questions import load_questions
     from labkit.labs.rag.task import REWARD_WEIGHTS, reward_weights
 
@@ -131,9 +131,10 @@ def check(settings: Settings) -> list[str]:
         if len(settings.observations) > 1:
             raise InputError("A zip's network reads one observation, so it can't be selected.")
         outside_weights(settings, _BASIC_FEATURES if settings.observations == ("basic",) else None)
+    warnings = cost_model_warnings(settings)
     if settings.method not in ("outcomes", "supervised") and not _reads_directly(settings):
-        return []
-    warnings = missing_gpu_warnings(settings) if settings.method == "outcomes" else []
+        return warnings
+    warnings += missing_gpu_warnings(settings) if settings.method == "outcomes" else []
     if HUB in (settings.dataset, settings.eval_dataset):
         return warnings
     questions = load_questions(settings)

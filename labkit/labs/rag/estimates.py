@@ -78,6 +78,20 @@ def _pair_seconds(settings: Settings, machine: str) -> float:
     return seconds * (0.4 if settings.dataset in FICTIONAL else 1)
 
 
+def cost_model_warnings(settings: Settings) -> list[str]:
+    """Warn if another reader is charged the default reader's time."""
+    default = Settings()
+    costs = ("cost_per_call", "cost_per_prompt_token", "cost_per_new_token")
+    is_refitted = any(getattr(settings, name) != getattr(default, name) for name in costs)
+    is_charged = not (settings.live or settings.is_prerequisite)
+    if settings.reader == default.reader or is_refitted or not is_charged:
+        return []
+    return [
+        f"The latency and reward of {settings.reader} are those of a reader as quick as "
+        "flan-t5-small. Set cost_per_prompt_token and cost_per_new_token to its own."
+    ]
+
+
 def missing_gpu_warnings(settings: Settings) -> list[str]:
     """Warn if a long outcomes run is about to use a CPU that the user did not ask for."""
     seconds = _question_seconds(settings, "one CPU core") * (steps(settings) or 0)
