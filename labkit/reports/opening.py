@@ -115,20 +115,23 @@ def _where(results: Results, point: Mapping[str, Any]) -> str:
 
 
 def names_table(results: Results) -> Table | None:
-    """Define the arms and grid values, whose short names the figures and files use."""
+    """Define the arms, and the grid's values and settings, whose short names the figures and files use."""
     about = results.info.about
     arms = dict.fromkeys(group.arm for group in results.groups)
     values = (setting_text(value) for group in results.groups for value in group.point.values())
     names = [n for n in {**arms, **dict.fromkeys(values)} if n in {*about.labels, *about.meanings}]
-    if not names:
-        return None
     rows = []
     for name in names:
         label = about.labels.get(name, "")
         sentence = f"{label[:1].upper()}{label[1:]}." if label else ""
         rows.append([name, f"{sentence} {about.meanings.get(name, '')}".strip()])
+    fields = results.lab.settings_type.model_fields
+    axes = dict.fromkeys(axis for group in results.groups for axis in group.point)
+    rows += [[axis, fields[axis].description or ""] for axis in axes if axis in fields]
+    if not rows:
+        return None
     return Table(
         pd.DataFrame(rows, columns=["Name", "What it stands for"]),
         "The short names that the figures, files and commands use.",
-        colours=[results.colour(name) if name in arms else None for name in names],
+        colours=[results.colour(name) if name in arms else None for name, _ in rows],
     )

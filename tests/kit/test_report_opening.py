@@ -119,6 +119,11 @@ def test_a_study_without_claims_opens_with_its_effect_and_its_verdict(own_lab, o
     assert "b is better than a" in answer and figure.startswith("Figure 1.")
 
 
+def test_the_settings_of_a_grid_are_defined_before_the_design(own_lab, outputs):
+    results = run_study(params=params(**PARAMS, grid={"rate": [0.1, 0.2]}))
+    assert "| rate | The optimiser's. |" in rendered(results, outputs)[1].partition("\n## ")[0]
+
+
 def test_stand_ins_follow_the_answer_and_are_named_once(tmp_path, outputs):
     from labkit.labs.rv_filter.report import stand_ins
 
