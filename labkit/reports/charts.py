@@ -258,7 +258,7 @@ def _add_forest_row(figure: go.Figure, index: int, row: int, finding: Finding, c
         )
         add(figure, trace, index)
 
-    if margin := result.margin:
+    if finding.claim and (margin := result.margin):
         corners = [-margin, margin, margin, -margin], [row - 0.5, row - 0.5, row + 0.5, row + 0.5]
         shade: dict[str, Any] = {"fill": "toself", "fillcolor": _faint(GREY), "hoveron": "points"}
         draw("margin", *corners, mode="lines", line_width=0, **shade)
