@@ -107,8 +107,8 @@ about:
     original_control: "Each fish acts on its own observation, and learns from its own reward."
     original_reward: "It pays only for living, scaled by 0.02, with no penalty for crowding."
     original_inputs: "They leave out the neighbours, and add features along the fish's own heading."
-    original_network: "It has two ReLU layers of 24, in place of two tanh layers of 384."
-    original_step_size: "It falls in a line from 0.01, where the original starts at 0.0003."
+    original_network: "It has two ReLU layers of 16, in place of two tanh layers of 384."
+    original_step_size: "It falls in a line from 0.02, where the original starts at 0.0003."
     original_schedule: "It is all the rest: many short rollouts of small schools, one epoch each, a shorter horizon, and keeping the best probe's policy."
     original_sampled: When it is scored, each fish draws its action as it does in training.
     flee: It is a script that swims away from the predator's coming path.
