@@ -11,7 +11,7 @@ import pandas as pd
 from labkit.reports.blocks import Answer, Block, Table, Text
 from labkit.reports.findings import Finding, compute_findings, difference_and_ends
 from labkit.reports.results import Results
-from labkit.reports.text import counted, mean_and_spread, number, point_text, setting_text
+from labkit.reports.text import counted, listed, mean_and_spread, number, point_text, setting_text
 
 _MOST_EFFECTS = 3
 SCALE_NOTES = {
@@ -135,3 +135,18 @@ def names_table(results: Results) -> Table | None:
         "The short names that the figures, files and commands use.",
         colours=[results.colour(name) if name in arms else None for name, _ in rows],
     )
+
+
+def run_warnings(results: Results) -> list[str]:
+    """Return each warning of the runs once, and name its arms unless it comes from them all."""
+    sources: dict[str, list[str]] = {}
+    for row in results.rows:
+        for text in row.run.record.get("warnings", []):
+            sources.setdefault(text, []).append(row.arm)
+    warnings = {}
+    for text, arms in sources.items():
+        is_common = set(arms) >= {row.arm for row in results.done}
+        warnings[text] = text if is_common else f"For {listed(list(dict.fromkeys(arms)))}: {text}"
+    for _, run in results.prerequisites:
+        warnings |= {text: text for text in run.record.get("warnings", []) if text not in sources}
+    return list(warnings.values())

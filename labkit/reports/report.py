@@ -50,9 +50,7 @@ class Report:
                 f"Partial report: {len(results.done)} of {len(results.rows)} runs are done, and "
                 "means and findings use only those. Run the study again to carry on.",
             )
-        alerts += _unlike_hardware(results)
-        every = results.runs + [run for _, run in results.prerequisites]
-        alerts += dict.fromkeys(text for run in every for text in run.record.get("warnings", []))
+        alerts += _unlike_hardware(results) + opening.run_warnings(results)
         self.show(*map(Alert, alerts))
         if judged:
             self._draw_claims(judged)

@@ -163,3 +163,15 @@ def test_a_shipped_studys_published_figures_and_labels_name_what_it_has(study):
     for figure in about.get("published", ()):
         assert figure["metric"] in find_lab(study.partition("/")[0]).metrics
         assert words >= {figure["arm"], *map(str, figure.get("where", {}).values())}
+
+
+def test_a_warning_names_its_arms_unless_all_have_it(own_lab, outputs):
+    warn = (
+        "    run.warn('It is a toy.')\n    if run.settings.shift:\n        run.warn('It leans.')\n"
+    )
+    source = Path("mine.py").read_text()
+    Path("mine.py").write_text(source.replace("def train(run):\n", f"def train(run):\n{warn}"))
+    arms = {"a": {}, "b": {"shift": 1}, "c": {"shift": 2}}
+    results = run_study("mine.py", settings={"steps": 2}, arms=arms, seeds=[0, 1])
+    shown = [output.data["text/plain"] for output in outputs(Report(results).overview)]
+    assert shown.count("It is a toy.") == shown.count("For b and c: It leans.") == 1
