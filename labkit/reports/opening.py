@@ -115,7 +115,7 @@ def _where(results: Results, point: Mapping[str, Any]) -> str:
 
 
 def names_table(results: Results) -> Table | None:
-    """Define the arms, and the grid's values and settings, whose short names the figures and files use."""
+    """Define the short names in the figures and files: arms, and the grid's values and settings."""
     about = results.info.about
     arms = dict.fromkeys(group.arm for group in results.groups)
     values = (setting_text(value) for group in results.groups for value in group.point.values())
@@ -145,7 +145,7 @@ def run_warnings(results: Results) -> list[str]:
             sources.setdefault(text, []).append(row.arm)
     warnings = {}
     for text, arms in sources.items():
-        is_common = set(arms) >= {row.arm for row in results.done}
+        is_common = set(arms) >= {group.arm for group in results.groups if group.done}
         warnings[text] = text if is_common else f"For {listed(list(dict.fromkeys(arms)))}: {text}"
     for _, run in results.prerequisites:
         warnings |= {text: text for text in run.record.get("warnings", []) if text not in sources}
