@@ -15,7 +15,11 @@ claims:
     against: rerank_off
     margin: 0.03
     reason: Two more right answers in a hundred, at 1.5 each, are worth this much reward.
-seeds: [0, 1, 2]
+seeds:
+  quick: [0, 1, 2]  # Its questions are too few for more seeds to decide anything.
+  colab: auto
+  full: auto
+max_seeds: 20
 about:
   labels:
     rerank_off: never reranking

@@ -16,7 +16,11 @@ claims:
     against: A
     margin: 0.1
     reason: A tenth of a second is about the shortest delay that a person notices.
-seeds: [0, 1, 2]
+seeds:
+  quick: [0, 1, 2]  # Its questions are too few for more seeds to decide anything.
+  colab: auto
+  full: auto
+max_seeds: 20
 about:
   labels:
     A: the reward led by exact match
