@@ -65,7 +65,7 @@ def write_tables(results: Results) -> None:
         + (["trials.csv"] if results.searches else []),
     }
     if read_card(results).get("runs_digest") != card["runs_digest"]:
-        card["findings"] = []
+        card |= {"findings": [], "lead": None}
     update_card(results, **card)
 
 

@@ -60,7 +60,7 @@ def small_print(results: Results) -> list[str]:
 
 def answer_block(card: Mapping[str, Any]) -> Answer:
     """Make the answer from a report's card. Without claims, `findings` adds its verdicts later."""
-    said = [*card.get("answers", ()), *card.get("effects", ())]
+    said = [*filter(None, [card.get("lead")]), *card.get("answers", ()), *card.get("effects", ())]
     return Answer(
         said or [card["headline"]],
         [*card.get("findings", ()), *([card["headline"]] if said else [])],

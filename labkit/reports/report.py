@@ -25,13 +25,18 @@ class Report:
         self._opened_with: list[tuple[str, str]] = []  # The first figure draws these comparisons.
         self._stand_ins: list[Block] = []
 
-    def overview(self) -> None:
-        """Show what a reader must know first: the answer, its figure, and how far to trust it."""
+    def overview(self, lead: str | None = None) -> None:
+        """Show what a reader must know first: the answer, its figure, and how far to trust it.
+
+        `lead` opens the answer, for a question that no single claim answers, such as a ranking.
+        """
         results = self._results
+        folder.update_card(results, lead=lead)
         alerts = results.notices() + list(results.info.notices)
         judged = claims.judge_claims(results)
         compared = [] if judged else opening.comparisons(results)
         card = {
+            "lead": lead,
             "answers": claims.answers(results),
             "effects": opening.effects(results, compared),
             "headline": folder.headline(results),

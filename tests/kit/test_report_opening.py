@@ -1,5 +1,6 @@
 """A report opens with its answer, and links to its files."""
 
+import functools
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -175,3 +176,14 @@ def test_a_warning_names_its_arms_unless_all_have_it(own_lab, outputs):
     results = run_study("mine.py", settings={"steps": 2}, arms=arms, seeds=[0, 1])
     shown = [output.data["text/plain"] for output in outputs(Report(results).overview)]
     assert shown.count("It is a toy.") == shown.count("For b and c: It leans.") == 1
+
+
+def test_a_lead_opens_the_answer_until_the_notebook_drops_it(own_lab, outputs):
+    results = run_study(params=params(**PARAMS, claims=[CLAIM]))
+    write_tables(results)
+    for lead in ("Try b first. It is <best>.", None):
+        shown = outputs(functools.partial(Report(results).overview, lead))
+        write_report(results, new_notebook(cells=[new_code_cell(outputs=shown)]), None)
+        page = (results.info.folder / "report.html").read_text(encoding="utf-8")
+        assert ("Try b first." in page) == ("It is &lt;best&gt;." in page) == bool(lead)
+        assert shown[0].data["text/plain"].startswith(lead or "Score: b is better")

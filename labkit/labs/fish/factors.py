@@ -9,6 +9,7 @@ from labkit.reports.results import Results
 from labkit.reports.text import counted
 
 _METRIC = "avg_final_survival"
+_NOTHING_HELPS = "No single change detectably helps, and the nearest is"
 
 
 def ranked(results: Results, base: str) -> list[Finding]:
@@ -23,24 +24,27 @@ def ranked(results: Results, base: str) -> list[Finding]:
     return sorted((f for f in findings if f.result.seeds > 1), key=lambda f: -f.result.difference)
 
 
-def first_change(results: Results) -> Iterator[Block]:
+def advice(results: Results) -> str | None:
+    """Name the one change to make first, for the top of the report."""
     if not (findings := ranked(results, "original")):
-        return
+        return None
     best = findings[0]
-    if best.result.low > 0:
-        text = f"The one change to make first gives {_effect(results, best)}."
-    else:
-        text = f"No single change detectably helps. The nearest is {_effect(results, best)}."
-    if len(findings) > 1:
-        text += f" Next comes {_effect(results, findings[1])}."
-    yield Text(f"{text} The best of several estimates tends to be a little too high.")
-    caption = "What one change does to the original's recipe, with plain 95% intervals."
-    yield charts.forest(results, findings, caption, "from_the_original")
+    opening = "The change to try first is" if best.result.low > 0 else _NOTHING_HELPS
+    return (
+        f"{opening} {_effect(results, best)} The best of {counted(len(findings), 'estimate')} "
+        "tends to be too high, so the verdicts below use wider intervals."
+    )
+
+
+def first_change(results: Results) -> Iterator[Block]:
+    if findings := ranked(results, "original"):
+        caption = "What one change does to the original's recipe, with plain 95% intervals."
+        yield charts.forest(results, findings, caption, "from_the_original")
 
 
 def worst_step_back(results: Results) -> Iterator[Block]:
     if findings := ranked(results, "ours")[::-1]:
-        yield Text(f"The step back that costs most gives {_effect(results, findings[0])}.")
+        yield Text(f"The step back that costs most is {_effect(results, findings[0])}")
         caption = "What one change does to our recipe, with plain 95% intervals."
         yield charts.forest(results, findings, caption, "from_ours")
 
@@ -49,6 +53,6 @@ def _effect(results: Results, finding: Finding) -> str:
     found = finding.result
     size, low, high = difference_and_ends(found)
     return (
-        f"{results.info.about.phrase(finding.subject)}: survival changes by {size} "
-        f"({low} to {high}, over {counted(found.seeds, 'seed')})"
+        f"{results.info.about.phrase(finding.subject)}. Survival changes by {size} over "
+        f"{counted(found.seeds, 'seed')}, with a plain 95% interval from {low} to {high}."
     )
