@@ -36,17 +36,20 @@ ones.
 
 
 def finished_reports() -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yield the whole, current reports of the shipped studies under their own settings."""
+    """Yield the whole, current reports of the shipped studies, or of parts of their designs."""
     for file in sorted(Path("results").glob(f"reports/*/*/{CARD}")):
         card = read_json(file)
         scales = SCALES[:1] if card["study"].startswith(QUICK_ONLY) else SCALES
-        is_shipped = card["parameters"].keys() <= {"study", "scale", "seeds", "arms"}
+        given = card["parameters"]
+        is_shipped = given.keys() <= {"study", "scale", "seeds", "arms", "settings"}
         is_whole = card["state"] == "done" and card.get("rendered_digest") == card["runs_digest"]
         is_sound = not (card["stale"] or card.get("notebook_error"))
         if not (is_shipped and is_whole and is_sound and card["scale"] in scales):
             continue
+        results = Study(**given).results()
+        only_pins_the_grid = given.get("settings", {}).keys() <= set(results.axes)
         # A report from before the study's settings were changed lies in another folder.
-        if Study(**card["parameters"]).results().info.folder.name == file.parent.name:
+        if only_pins_the_grid and results.info.folder.name == file.parent.name:
             yield file.with_name("report.ipynb"), card
 
 
