@@ -26,6 +26,7 @@ from labkit.reports.text import (
 from labkit.runs.lab import Metric
 
 _COLLAPSE_SPREADS, _COLLAPSE_MARGINS = 5, 3
+_MOST_UNDECIDED_IN_FULL = 4
 
 
 def pairs_of(results: Results, claim: Claim) -> list[Pair]:
@@ -138,7 +139,16 @@ def _names(results: Results, claim: Claim, pairs: Sequence[Pair]) -> tuple[str, 
 
 def answers(results: Results) -> list[str]:
     """Return the sentences for the top of a report: each claim's answer, and each search's."""
-    sentences = [answer(results, finding) for finding in judge_claims(results)]
+    judged = judge_claims(results)
+    # A claim with no seeds keeps its sentence, which names the cause.
+    are_open = [f.result.verdict == stats.UNDECIDED and f.result.seeds > 0 for f in judged]
+    sentences = [answer(results, finding) for finding in judged]
+    if sum(are_open) > _MOST_UNDECIDED_IN_FULL:  # They would bury the verdicts that there are.
+        sentences = [text for text, is_open in zip(sentences, are_open, strict=True) if not is_open]
+        sentences.append(
+            f"Of the {len(judged)} claims, {sum(are_open)} are undecided. The report's findings "
+            "give each one's difference, and what would decide it."
+        )
     for search in results.searches:
         if not search.is_over:
             sentences.append(

@@ -125,11 +125,13 @@ def update_card(results: Results, **changes: Any) -> None:
 
 
 def headline(results: Results, preferred: Sequence[str] = ()) -> str:
-    """Give the means of the first metric that applies to these runs."""
+    """Give the means of the first metric that applies to these runs, a claim's if one does."""
     if not results.done:
         return "No run has finished."
     known = {n for run in results.done for n, value in run.metrics.items() if value is not None}
-    name = next((name for name in (*preferred, *results.metrics) if name in known), None)
+    claimed = {claim.metric for claim in results.info.claims}
+    names = [name for name in (*preferred, *results.metrics) if name in known]
+    name = min(names, key=lambda name: name not in claimed, default=None)
     if name is None:
         return f"{counted(len(results.done), 'run')} finished."
     metric = results.metrics[name]

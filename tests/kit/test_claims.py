@@ -10,7 +10,8 @@ from support import ROOT, Checkout, run_study
 
 from labkit import InputError, Study, stats
 from labkit.reports import Report
-from labkit.reports.folder import read_card, write_tables
+from labkit.reports.claims import answers
+from labkit.reports.folder import headline, read_card, write_tables
 from labkit.studies import status
 
 LAB = """
@@ -155,6 +156,27 @@ def test_claims_on_a_window_of_a_log_a_metric_and_two_grid_points():
     assert judged["difference"][:3].tolist() == pytest.approx([1, 1, 2])
     assert judged["against"].tolist() == ["3", "blind", "size=1", "0"]
     assert "no column 'heigth'. Did you mean 'height'?" in read_card(results)["answers"][3]
+
+
+def test_an_answer_counts_many_undecided_claims_and_keeps_the_rest():
+    close = [
+        {"metric": "score", "arm": "default", "against": n / 10, "margin": 0.01} for n in range(5)
+    ]
+    far = {"metric": "score", "arm": "default", "against": -100}
+    few, many = (
+        answers(run_study("mine.py", claims=[*some, far], seeds=[0, 1, 2]))
+        for some in (close[:4], close)
+    )
+    assert ["undecided" in text for text in few] == [True] * 4 + [False]
+    assert len(many) == 2
+    assert "is better than the threshold of" in many[0]
+    assert many[1].startswith("Of the 6 claims, 5 are undecided.")
+
+
+def test_the_means_under_an_answer_are_of_its_metric():
+    claims = [{"metric": "blind", "arm": "default", "against": 0}]
+    results = run_study("mine.py", claims=claims, seeds=[0, 1])
+    assert headline(results).startswith("Blind: ")
 
 
 def claim(**changes):
