@@ -9,7 +9,7 @@ import pandas as pd
 
 from labkit import stats
 from labkit.reports.results import Claim, Group, Results
-from labkit.reports.text import counted, listed, number, point_text, setting_text
+from labkit.reports.text import counted, interval_end, listed, number, point_text, setting_text
 
 NO_DIFFERENCE = "no detectable difference"
 _ONE_SEED = "no verdict (one seed)"
@@ -166,7 +166,8 @@ def explore(
 
 def difference_and_ends(result: stats.Verdict, digits: int = 3) -> list[str]:
     """Write a difference and the two ends of its interval, each with its sign."""
-    return [number(x, digits, signed=True) for x in (result.difference, result.low, result.high)]
+    ends = [interval_end(end, digits) for end in (result.low, result.high)]
+    return [number(result.difference, digits, signed=True), *ends]
 
 
 def family_size(findings: Sequence[Finding]) -> int:

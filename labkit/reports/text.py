@@ -20,10 +20,16 @@ def mean_and_spread(mean: float | None, spread: float | None, digits: int = 3) -
     return f"{number(mean, digits)} ± {number(spread, digits)}"
 
 
+def interval_end(value: float, digits: int = 3) -> str:
+    """Write an end of an interval. It keeps its sign, which shows whether zero lies inside."""
+    text = number(abs(value), digits, signed=True)
+    return text.replace("+", "−") if value < 0 else text
+
+
 def interval_text(low: float, high: float, digits: int = 3) -> str:
     if math.isnan(low):
         return MISSING
-    return f"[{number(low, digits, signed=True)}, {number(high, digits, signed=True)}]"
+    return f"[{interval_end(low, digits)}, {interval_end(high, digits)}]"
 
 
 def duration(seconds: float) -> str:

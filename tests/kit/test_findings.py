@@ -13,6 +13,7 @@ from labkit.reports.blocks import Answer
 from labkit.reports.findings import (
     NO_DIFFERENCE,
     compute_findings,
+    difference_and_ends,
     in_brief,
     leads,
     sentences,
@@ -20,7 +21,9 @@ from labkit.reports.findings import (
 )
 from labkit.reports.results import Claim, Results, Row, StudyInfo
 from labkit.reports.tables import summary_frame
+from labkit.reports.text import interval_text
 from labkit.runs import Metric
+from labkit.stats import UNDECIDED, Verdict
 
 NEVER, DIVERGED = [np.nan], [np.inf]
 
@@ -154,6 +157,12 @@ def test_long_findings_are_cut_to_what_was_detected():
 )
 def test_a_claim_is_answered_in_words(new, margin, expected):
     assert expected in claimed({"old": column(*[0] * 5), "new": column(*new)}, margin)[2]
+
+
+def test_an_interval_that_just_holds_zero_shows_it():
+    result = Verdict(0.015, -0.0004, 0.0304, UNDECIDED, 10, 0.03)
+    assert difference_and_ends(result) == ["+0.015", "−0.000", "+0.030"]
+    assert interval_text(result.low, result.high) == "[−0.000, +0.030]"
 
 
 def test_a_sentence_that_begins_with_a_label_has_a_capital():
