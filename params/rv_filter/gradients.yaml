@@ -26,7 +26,7 @@ metrics:
     <<: *norm
     window: {bucket: 1}
     label: Task gradient, least variance
-    meaning: The same in the sixth whose rewards vary least.
+    meaning: The task gradient's norm in the sixth of the groups whose rewards vary least, over its mean in all six.
   entropy_high:
     <<: *norm
     column: entropy_relative
@@ -37,7 +37,7 @@ metrics:
     column: entropy_relative
     window: {bucket: 1}
     label: Entropy gradient, least variance
-    meaning: The same in the sixth whose rewards vary least.
+    meaning: The entropy gradient's norm in the sixth of the groups whose rewards vary least, over its mean in all six.
 claims:
   - &rises
     metric: task_high
