@@ -141,14 +141,16 @@ def answers(results: Results) -> list[str]:
     """Return the sentences for the top of a report: each claim's answer, and each search's."""
     judged = judge_claims(results)
     # A claim with no seeds keeps its sentence, which names the cause.
-    are_open = [f.result.verdict == stats.UNDECIDED and f.result.seeds > 0 for f in judged]
-    sentences = [answer(results, finding) for finding in judged]
-    if sum(are_open) > _MOST_UNDECIDED_IN_FULL:  # They would bury the verdicts that there are.
-        sentences = [text for text, is_open in zip(sentences, are_open, strict=True) if not is_open]
+    kept = [f for f in judged if f.result.verdict != stats.UNDECIDED or not f.result.seeds]
+    undecided = len(judged) - len(kept)
+    if undecided > _MOST_UNDECIDED_IN_FULL:  # They would bury the verdicts that there are.
+        sentences = [answer(results, finding) for finding in kept]
         sentences.append(
-            f"Of the {len(judged)} claims, {sum(are_open)} are undecided. The report's findings "
+            f"Of the {len(judged)} claims, {undecided} are undecided. The report's findings "
             "give each one's difference, and what would decide it."
         )
+    else:
+        sentences = [answer(results, finding) for finding in judged]
     for search in results.searches:
         if not search.is_over:
             sentences.append(
