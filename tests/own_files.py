@@ -20,12 +20,12 @@ def write_events(folder, tag, points, file=1):
     return path
 
 
-def sb3_zip(path, inputs, actions, **policy_kwargs):
+def sb3_zip(path, inputs, actions, seed=None, **policy_kwargs):
     from stable_baselines3 import PPO
 
     env = gymnasium.Env()
     env.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (inputs,), np.float32)
     env.action_space = gymnasium.spaces.Discrete(actions)
-    model = PPO("MlpPolicy", env, policy_kwargs=policy_kwargs, device="cpu")
+    model = PPO("MlpPolicy", env, policy_kwargs=policy_kwargs, seed=seed, device="cpu")
     model.save(path)
     return model

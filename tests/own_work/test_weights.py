@@ -34,14 +34,14 @@ def smoke(study, arms, **options):
 
 
 def test_a_fish_zip_acts_as_it_does_in_stable_baselines3_and_counts_by_content():
-    model = sb3_zip("model.zip", 18, 5, net_arch=[24, 20], activation_fn=torch.nn.ReLU)
+    model = sb3_zip("model.zip", 18, 5, seed=1, net_arch=[24, 20], activation_fn=torch.nn.ReLU)
     (run,) = train_planned(evaluation("model.zip", "fish/original")).runs
     assert run.settings.policy_hidden_sizes == (24, 20) and "avg_final_survival" in run.metrics
     obs = np.random.default_rng(0).normal(size=(200, 18)).astype(np.float32)
     assert (outside_policy(run.settings)(obs) == model.predict(obs, deterministic=True)[0]).all()
     Path("model.zip").rename("renamed.zip")
     assert evaluation("renamed.zip", "fish/original").rows[0].spec.id == run.id
-    sb3_zip("renamed.zip", 18, 5, net_arch=[24, 20], activation_fn=torch.nn.ReLU)
+    sb3_zip("renamed.zip", 18, 5, seed=2, net_arch=[24, 20], activation_fn=torch.nn.ReLU)
     assert evaluation("renamed.zip", "fish/original").rows[0].spec.id != run.id
 
 
